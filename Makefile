@@ -1,0 +1,35 @@
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow test-torch lint bench
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.installed benchmarks/requirements.txt
+	$(BIN)/pip install --quiet torch==$(TORCH) --requirement benchmarks/requirements.txt
+	touch $@
+
+test: $(VENV)/.installed
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+test-slow: $(VENV)/.installed
+	$(BIN)/pytest -m slow $(ARGS)
+
+# The suite on another torch, in an environment of its own: make test-torch TORCH=2.11.0
+test-torch:
+	$(MAKE) test VENV=.venv-torch-$(TORCH)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.peers
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.compare $(ARGS)

@@ -1,0 +1,1 @@
+"""Times shardoffload beside its peers. Start with `python -m benchmarks.compare --help`."""

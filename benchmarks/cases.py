@@ -1,0 +1,79 @@
+"""What is measured: the headline case, and variations that each change one thing."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Device = Literal["cpu", "cuda", "simulated"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model and a loop. The defaults are the headline case."""
+
+    model: str = "smollm2-135m"
+    ranks: int = 2
+    batch_size: int = 1  # per rank and micro-batch
+    sequence_length: int = 128  # image models ignore it
+    micro_batches: int = 1
+    task: Literal["train", "evaluate", "generate"] = "train"
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    optimizer: Literal["adamw", "sgd", "muon"] = "adamw"
+    learning_rate: float = 1e-4
+    weight_decay: float = 0.01
+    max_grad_norm: float = 1.0
+    lora: bool = False
+    activation_checkpointing: bool = False
+    extra_systems: tuple[str, ...] = ()  # run beside the usual ones
+
+
+CPU_CASES = {
+    "headline": Case(),
+    # Models.
+    "gpt2": Case(model="gpt2"),
+    "t5": Case(model="t5-small"),
+    "vit": Case(model="vit-base"),
+    "resnet": Case(model="resnet-50", batch_size=4),
+    "mixture-of-experts": Case(model="mixture-of-experts"),
+    "tiny-layers": Case(model="tiny-layers"),
+    "huge-embedding": Case(model="huge-embedding"),
+    "ten-times-larger": Case(model="llama-1.3b", extra_systems=("shardoffload-disk",)),
+    # Loops.
+    "32-tokens": Case(sequence_length=32),
+    "512-tokens": Case(sequence_length=512),
+    "2048-tokens": Case(sequence_length=2048),
+    "accumulation": Case(micro_batches=4),
+    "bf16": Case(dtype="bfloat16"),
+    "lora": Case(lora=True, learning_rate=1e-3),
+    "activation-checkpointing": Case(activation_checkpointing=True),
+    "sgd": Case(optimizer="sgd", learning_rate=1e-2),
+    "muon": Case(optimizer="muon", learning_rate=1e-3),
+    "evaluate": Case(task="evaluate"),
+    "generate": Case(task="generate"),
+    "one-rank": Case(ranks=1),
+    "disk": Case(extra_systems=("shardoffload-disk",)),
+}
+
+# Checkpointing lets the systems that do not offload fit an 80 GB device too.
+_LLAMA_3B = Case(
+    model="llama-3b",
+    ranks=1,
+    sequence_length=2048,
+    dtype="bfloat16",
+    activation_checkpointing=True,
+    extra_systems=("deepspeed-reflow", "shardoffload-on-device", "fsdp2-on-device"),
+)
+CUDA_CASES = {
+    "llama-3b-4096-tokens": replace(_LLAMA_3B, batch_size=2),
+    "llama-3b-32768-tokens": replace(_LLAMA_3B, batch_size=16),
+}
+
+# The CUDA cases' loop, small enough to check the harness without a GPU. Its timings mean nothing.
+SIMULATED_CASES = {"tiny-llama": replace(_LLAMA_3B, model="tiny-llama", ranks=2, sequence_length=32)}
+
+# The first case of each device is its default.
+CASES_BY_DEVICE: dict[Device, dict[str, Case]] = {
+    "cpu": CPU_CASES,
+    "cuda": CUDA_CASES,
+    "simulated": SIMULATED_CASES,
+}
+CASES = CPU_CASES | CUDA_CASES | SIMULATED_CASES

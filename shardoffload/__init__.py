@@ -1,0 +1,1 @@
+"""Sharded, offloaded training for PyTorch."""
