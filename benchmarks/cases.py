@@ -71,9 +71,5 @@ CUDA_CASES = {
 SIMULATED_CASES = {"tiny-llama": replace(_LLAMA_3B, model="tiny-llama", ranks=2, sequence_length=32)}
 
 # The first case of each device is its default.
-CASES_BY_DEVICE: dict[Device, dict[str, Case]] = {
-    "cpu": CPU_CASES,
-    "cuda": CUDA_CASES,
-    "simulated": SIMULATED_CASES,
-}
+CASES_BY_DEVICE: dict[Device, dict[str, Case]] = {"cpu": CPU_CASES, "cuda": CUDA_CASES, "simulated": SIMULATED_CASES}
 CASES = CPU_CASES | CUDA_CASES | SIMULATED_CASES

@@ -83,9 +83,7 @@ def describe_machine() -> dict[str, Any]:
         "platform": platform.platform(),
         "cores": len(os.sched_getaffinity(0)),
         "memory_bytes": psutil.virtual_memory().total,
-        "versions": {
-            found.name: found.version for found in distributions() if found.name in RECORDED_PACKAGES
-        },
+        "versions": {found.name: found.version for found in distributions() if found.name in RECORDED_PACKAGES},
     }
 
 

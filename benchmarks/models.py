@@ -50,9 +50,7 @@ class HugeEmbedding(nn.Module):
         return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten() % self.classes)}
 
 
-def _llama(
-    vocabulary: int, *, depth: int, width: int, mlp_width: int, heads: int, kv_heads: int
-) -> nn.Module:
+def _llama(vocabulary: int, *, depth: int, width: int, mlp_width: int, heads: int, kv_heads: int) -> nn.Module:
     config = transformers.LlamaConfig(
         vocab_size=vocabulary,
         num_hidden_layers=depth,
@@ -74,9 +72,7 @@ def _gpt2(vocabulary: int) -> nn.Module:
 
 
 def _t5(vocabulary: int) -> nn.Module:
-    config = transformers.T5Config(
-        vocab_size=vocabulary, dropout_rate=0.0, decoder_start_token_id=0, use_cache=False
-    )
+    config = transformers.T5Config(vocab_size=vocabulary, dropout_rate=0.0, decoder_start_token_id=0, use_cache=False)
     return transformers.T5ForConditionalGeneration(config)
 
 
@@ -128,15 +124,9 @@ class Architecture:
 
 
 ARCHITECTURES = {
-    "smollm2-135m": Architecture(
-        partial(_llama, depth=30, width=576, mlp_width=1536, heads=9, kv_heads=3), 49152
-    ),
-    "llama-1.3b": Architecture(
-        partial(_llama, depth=28, width=2048, mlp_width=5632, heads=32, kv_heads=4), 49152
-    ),
-    "llama-3b": Architecture(
-        partial(_llama, depth=28, width=3072, mlp_width=8192, heads=24, kv_heads=8), 49152
-    ),
+    "smollm2-135m": Architecture(partial(_llama, depth=30, width=576, mlp_width=1536, heads=9, kv_heads=3), 49152),
+    "llama-1.3b": Architecture(partial(_llama, depth=28, width=2048, mlp_width=5632, heads=32, kv_heads=4), 49152),
+    "llama-3b": Architecture(partial(_llama, depth=28, width=3072, mlp_width=8192, heads=24, kv_heads=8), 49152),
     "tiny-llama": Architecture(partial(_llama, depth=4, width=64, mlp_width=128, heads=4, kv_heads=2), 256),
     "gpt2": Architecture(_gpt2, 50257),
     "t5-small": Architecture(_t5, 32128),

@@ -58,9 +58,7 @@ def compare(name: str, case: Case, outcomes: dict[str, list[Outcome]]) -> Compar
         for system, rounds in outcomes.items()
         if system not in failures
     }
-    rows = {
-        system: _row(system, rounds, _loss_gap(system, case, measured)) for system, rounds in measured.items()
-    }
+    rows = {system: _row(system, rounds, _loss_gap(system, case, measured)) for system, rounds in measured.items()}
     return Comparison(name, case, rows, failures)
 
 

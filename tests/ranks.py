@@ -20,9 +20,7 @@ CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "transformer
 
 
 def _serve(rank, size, rendezvous, connection):
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)
-    )
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=size)
     gc.freeze()

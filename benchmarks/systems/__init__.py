@@ -40,7 +40,5 @@ SYSTEMS = {
     "fsdp2-on-device": System("fsdp2", "peer", {"offload": False}, usual=False),
     "deepspeed-zero2": System("deepspeed_zero", "offloading peer", {"stage": 2}),
     "deepspeed-zero3": System("deepspeed_zero", "offloading peer", {"stage": 3}),
-    "deepspeed-reflow": System(
-        "deepspeed_zero", "offloading peer", {"stage": 3, "reflow": True}, usual=False
-    ),
+    "deepspeed-reflow": System("deepspeed_zero", "offloading peer", {"stage": 3, "reflow": True}, usual=False),
 }

@@ -13,9 +13,7 @@ from benchmarks.systems.base import BaseRunner, Setting, trainable
 
 
 class Runner(BaseRunner):
-    def __init__(
-        self, model: nn.Module, setting: Setting, offload: bool = True, reshard: bool = True
-    ) -> None:
+    def __init__(self, model: nn.Module, setting: Setting, offload: bool = True, reshard: bool = True) -> None:
         super().__init__(setting)
         self.reshard = reshard
         shard = partial(

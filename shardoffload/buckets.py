@@ -1,0 +1,204 @@
+"""Tensors as views of one flat buffer."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from shardoffload.plan import BucketLayout
+
+DeviceLike = torch.device | str | int | None
+
+
+def default_device(device: DeviceLike) -> torch.device:
+    """`None` means the GPU if there is one, else the CPU. A GPU always comes back with its index."""
+    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    return torch.empty(0, device=device).device
+
+
+class Bucket:
+    """A flat `buffer` of zeros, with a range for each member."""
+
+    def __init__(self, size: int, dtype: torch.dtype, device: DeviceLike) -> None:
+        self.buffer = torch.zeros(size, dtype=dtype, device=default_device(device))
+        self._size = size
+        self._slots: list[tuple[int, Sequence[int]]] = []  # each member's offset and shape
+        self._params: dict[Tensor, None] = {}
+        self._fill = 0
+
+    @classmethod
+    def from_layout(cls, layout: BucketLayout, buffer: Tensor, **keywords: Any) -> Self:
+        """A bucket over existing memory, whose ranges are the planned ones."""
+        bucket = cls(0, buffer.dtype, buffer.device, **keywords)
+        bucket.buffer, bucket._size, bucket._fill = buffer, layout.size, layout.size
+        bucket._slots = [(member.offset, member.shape) for member in layout.members]
+        return bucket
+
+    def views(self) -> list[Tensor]:
+        """Each member's range of the buffer, in the member's shape."""
+        return [self._view(*slot) for slot in self._slots]
+
+    def to(
+        self,
+        device: DeviceLike,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+        keep_param_alignment: bool = True,
+    ) -> Self:
+        """Moves or casts the buffer. With alignment kept, the members become views of the new one."""
+        self.buffer = self.buffer.to(default_device(device), dtype, non_blocking)
+        if keep_param_alignment:
+            self._point_members_at_buffer()
+        return self
+
+    def _view(self, offset: int, shape: Sequence[int]) -> Tensor:
+        return self.buffer[offset : offset + math.prod(shape)].view(shape)
+
+    def _point_members_at_buffer(self) -> None:
+        for param, slot in zip(self._params, self._slots, strict=False):
+            self._point(param, self._view(*slot))
+
+    def _point(self, param: Tensor, view: Tensor) -> None:
+        raise NotImplementedError
+
+    def _add(self, param: Tensor, value: Tensor | None) -> None:
+        if param in self._params:
+            raise ValueError("This parameter is already in the bucket. Add each one once.")
+        if (param.dtype, param.device) != (self.buffer.dtype, self.buffer.device):
+            raise ValueError(
+                f"The bucket holds {self.buffer.dtype} on {self.buffer.device}, but the parameter is "
+                f"{param.dtype} on {param.device}. Use one bucket for each dtype and device."
+            )
+        if param.numel() > self._size - self._fill:
+            raise ValueError(
+                f"The parameter has {param.numel()} elements, but the bucket has room for "
+                f"{self._size - self._fill}. Use a larger bucket."
+            )
+        view = self._view(self._fill, param.shape)
+        self._point(param, view.zero_() if value is None else view.copy_(value.detach()))
+        self._params[param] = None
+        self._slots.append((self._fill, param.shape))
+        self._fill += param.numel()
+
+
+class ParamBucket(Bucket):
+    """Parameters as views of one buffer, so that one copy or collective moves them all."""
+
+    def add_param(self, param: Tensor) -> None:
+        """The parameter keeps its value and becomes a view of the next free range."""
+        self._add(param, param)
+
+    def _point(self, param: Tensor, view: Tensor) -> None:
+        param.data = view
+
+
+class GradBucket(Bucket):
+    """Gradients on their way to `destination`.
+
+    They are either views of the buffer (`add_grad`), or handed over as autograd made them
+    (`check_in`), which spares a transport that reads them piecewise from copying them first.
+    """
+
+    def __init__(self, size: int, dtype: torch.dtype, device: DeviceLike, destination: int) -> None:
+        super().__init__(size, dtype, device)
+        self.destination = destination
+        self.params_checked_in = 0
+        self.sent = True
+        self.callback: Callable[..., Any] | None = None
+        self.checked_in: dict[int, Tensor] = {}  # by position
+        self._collapsed = False
+
+    @property
+    def all_checked_in(self) -> bool:
+        return self.params_checked_in == len(self._slots)
+
+    def reset_checked_in(self) -> None:
+        self.params_checked_in = 0
+        self.sent = False
+        self.checked_in = {}
+
+    def check_in(self, position: int, gradient: Tensor) -> None:
+        """Holds a member's gradient, added to any that came before."""
+        earlier = self.checked_in.get(position)
+        self.checked_in[position] = gradient if earlier is None else earlier + gradient
+        self.params_checked_in = len(self.checked_in)
+
+    def pieces(self, span: range) -> Iterator[tuple[slice, Tensor | None]]:
+        """Covers a range of the bucket with checked-in gradients, and with `None` where there are none.
+
+        The slices count from the start of the range.
+        """
+        reached = span.start
+        for position in sorted(self.checked_in):
+            offset, gradient = self._slots[position][0], self.checked_in[position]
+            start, stop = max(offset, span.start), min(offset + gradient.numel(), span.stop)
+            if start < stop:
+                if reached < start:
+                    yield slice(reached - span.start, start - span.start), None
+                self.checked_in[position] = gradient = gradient.contiguous()
+                yield (slice(start - span.start, stop - span.start), gradient.view(-1)[start - offset : stop - offset])
+                reached = stop
+        if reached < span.stop:
+            yield slice(reached - span.start, len(span)), None
+
+    def pack(self, span: range, out: Tensor, scale: float = 1.0) -> Tensor:
+        """Writes a range of the checked-in gradients, times `scale`, to `out`."""
+        for where, piece in self.pieces(span):
+            if piece is None:
+                out[where].zero_()
+            elif piece.dtype == out.dtype:
+                torch.mul(piece, scale, out=out[where])
+            else:
+                out[where].copy_(piece).mul_(scale)
+        return out
+
+    def can_add_grad_view(self, param: Tensor) -> bool:
+        return param.numel() <= self._size - self._fill and param not in self._params
+
+    def add_grad(self, param: Tensor) -> None:
+        """`param.grad` keeps its value, or starts at zero, and becomes a view of the next free range."""
+        self.rebuild()
+        self._add(param, param.grad)
+
+    def zero(self) -> None:
+        self.buffer.zero_()
+
+    def shrink(self) -> None:
+        """Cuts the buffer to what is filled, and keeps the values."""
+        self._size = self._fill
+        if not self._collapsed:
+            self.buffer = self.buffer[: self._fill].clone()
+            self._point_members_at_buffer()
+
+    def collapse(self) -> None:
+        """Frees the buffer and sets the gradients to `None`, until `rebuild`."""
+        for param in self._params:
+            param.grad = None
+        self.buffer = self.buffer.new_empty(0)
+        self.params_checked_in = 0
+        self._collapsed = True
+
+    def rebuild(self) -> None:
+        if self._collapsed:
+            self.buffer = self.buffer.new_zeros(self._size)
+            self._collapsed = False
+            for param, view in zip(self._params, self.views(), strict=False):
+                self._point(param, view if param.grad is None else view.copy_(param.grad.detach()))
+
+    def to(
+        self,
+        device: DeviceLike,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+        keep_param_alignment: bool = True,
+    ) -> Self:
+        self.rebuild()
+        return super().to(device, dtype, non_blocking, keep_param_alignment)
+
+    def _point(self, param: Tensor, view: Tensor) -> None:
+        # Assigning `.grad` would refuse a view whose dtype or device is no longer the parameter's.
+        if param.grad is None:
+            param.grad = param.new_empty(()).expand(param.shape)
+        param.grad.data = view

@@ -1,0 +1,196 @@
+"""Decides which exchange all ranks do next.
+
+Note [Ballots]
+Collectives are matched by order alone, so ranks vote before each one. A ballot is one of three things:
+
+    request   "I need this bucket gathered or reduced."
+    meeting   "I am at this point of the program", with a value to combine.
+    abort     "I raised, and will not be back."
+
+An abort is raised everywhere. Otherwise one request wins, and every rank takes part in it, whether
+it asked or not, and votes again. A meeting ends when it is all that anyone asks for.
+
+Requests belong to a *region*, such as a forward or a backward, which ranks enter and leave by meeting.
+Between regions weights may be changing, so a rank there serves nobody, and disagreement is an error.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from itertools import count
+from typing import Any, Protocol
+
+import torch.distributed as dist
+
+from shardoffload.comm.tree import Tree
+from shardoffload.errors import RankError
+
+Ballot = dict[str, Any]
+Combine = Callable[[Any, Any], Any]
+
+
+class Participant(Protocol):
+    """A wrapped model, as the sequencer sees it."""
+
+    def before_region(self) -> None:
+        """Makes this rank's shards fit to be read by the others."""
+
+    def serve(self, action: str, bucket: int, mask: int) -> None:
+        """Takes part in an exchange that only other ranks asked for."""
+
+    def before_leaving(self) -> None:
+        """Finishes reading the other ranks' shards."""
+
+    def after_region(self, failed: bool) -> None:
+        """Runs on every rank, even one that never used this model in the region."""
+
+
+class Sequencer:
+    """One per process group, shared by all the models wrapped on it."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.timeout = timedelta(minutes=10)
+        self.phases: list[str] = []  # the open region, and those nested in it
+        self.module_name = ""
+        self._tree = Tree(group, self._position) if group is not None and self.size > 1 else None
+        self.hosts = self._tree.hosts if self._tree else [""]
+        self._participants: weakref.WeakValueDictionary[int, Participant] = weakref.WeakValueDictionary()
+        self._numbers = count()
+        self._agreed_error: str | None = None
+        self._aborting: threading.Thread | None = None
+
+    def register(self, participant: Participant) -> int:
+        number = self.meet("finish wrapping a model", next(self._numbers), max)
+        self._numbers = count(number + 1)
+        self._participants[number] = participant
+        return number
+
+    def report_progress(self) -> None:
+        """Restarts the `timeout` of the ranks that are waiting. Any thread may call it."""
+        if self._tree:
+            self._tree.watchdog.report_progress()
+
+    def meet(self, purpose: str, value: Any = None, combine: Combine = lambda mine, _: mine) -> Any:
+        """Waits until every rank is here, and returns their values combined. They must be JSON."""
+        ballot = {"meetings": {purpose: self.rank}, "value": value, "serving": bool(self.phases)}
+        while "request" in (outcome := self._vote(ballot, purpose, combine)):
+            self._serve(outcome)
+        return outcome["value"]
+
+    def request(self, participant: int, action: str, bucket: int, mask: int = 0) -> int:
+        """Returns when it is this exchange's turn, with the union of the masks of all who asked for it."""
+        # The rank that is furthest behind goes first, so that the others' next requests can coincide.
+        order = -bucket if self.phases[-1] == "backward" else bucket
+        ballot: Ballot = {"request": [order, action, bucket, participant], "mask": mask, "by": self.rank}
+        purpose = f"{action} a bucket in {self.phases[-1]}"
+        while (outcome := self._vote(ballot, purpose, max))["request"] != ballot["request"]:
+            self._serve(outcome)
+        return outcome["mask"]
+
+    def enter(self, phase: str) -> None:
+        if not self.phases:
+            for participant in list(self._participants.values()):
+                participant.before_region()
+            self.meet(f"start {phase}")
+        self.phases.append(phase)
+
+    def leave(self, failure: str | None = None) -> None:
+        """Serves the others until they are done too, or tells them why this rank gave up."""
+        if len(self.phases) > 1:
+            self.phases.pop()
+            return
+        participants, failed = list(self._participants.values()), True
+        try:
+            for participant in participants:
+                participant.before_leaving()
+            if not failure:
+                self.module_name = ""
+                self.meet(f"finish {self.phases[0]}")
+                failed = False
+            elif self._tree and not self._agreed_error:
+                self._abort(f"Rank {self.rank} raised {failure} while it was {self._position()}.")
+        finally:
+            self.phases.clear()
+            self._agreed_error, self.module_name = None, ""
+            for participant in participants:
+                participant.after_region(failed)
+
+    @contextmanager
+    def region(self, phase: str) -> Iterator[None]:
+        self.enter(phase)
+        try:
+            yield
+        except BaseException as error:
+            self.leave(repr(error))
+            raise
+        self.leave()
+
+    def _vote(self, ballot: Ballot, purpose: str, combine: Combine) -> Ballot:
+        if not self._tree:
+            return ballot
+        if self._aborting:
+            self._aborting.join()
+            self._aborting = None
+        error = self._agreed_error
+        if not error:
+            outcome = self._tree.all_reduce(ballot, partial(_merge, combine), purpose, self.timeout)
+            if not (error := outcome.get("abort") or _disagreement(outcome)):
+                return outcome
+        if self.phases:  # Everyone has heard it, so this region needs no abort and no farewell meeting.
+            self._agreed_error = error
+        raise RankError(error)
+
+    def _abort(self, reason: str) -> None:
+        """Votes from a thread, so that the exception need not wait for the others' next ballot."""
+
+        def vote(tree: Tree) -> None:
+            with suppress(RankError):  # The next vote raises it again.
+                tree.all_reduce({"abort": reason}, partial(_merge, max), "report an error", self.timeout)
+
+        self._aborting = threading.Thread(target=vote, args=[self._tree], name="shardoffload-abort", daemon=True)
+        self._aborting.start()
+
+    def _serve(self, outcome: Ballot) -> None:
+        _, action, bucket, participant = outcome["request"]
+        self._participants[participant].serve(action, bucket, outcome["mask"])
+
+    def _position(self) -> str:
+        if not (phases := self.phases[:]):
+            return "outside the model's forward and backward"
+        return f"in {phases[-1]}" + (f" at module '{self.module_name}'" if self.module_name else "")
+
+
+def _merge(combine: Combine, mine: Ballot, theirs: Ballot) -> Ballot:
+    if "abort" in mine or "abort" in theirs:
+        return {"abort": mine.get("abort") or theirs["abort"]}
+    merged = theirs | mine
+    if "request" in mine and "request" in theirs:
+        if mine["request"] == theirs["request"]:
+            merged["mask"] |= theirs["mask"]
+        elif theirs["request"] < mine["request"]:
+            merged |= {key: theirs[key] for key in ("request", "mask", "by")}
+    if "meetings" in mine and "meetings" in theirs:
+        merged["meetings"] = theirs["meetings"] | mine["meetings"]
+        merged["serving"] &= theirs["serving"]
+        if len(merged["meetings"]) == 1 and "request" not in merged:
+            merged["value"] = combine(mine["value"], theirs["value"])
+    return merged
+
+
+def _disagreement(outcome: Ballot) -> str | None:
+    wishes = outcome.get("meetings", {})
+    if "request" in outcome:
+        if outcome.get("serving", True):
+            return None
+        wishes = wishes | {f"{outcome['request'][1]} a bucket": outcome["by"]}
+    if len(wishes) == 1:
+        return None
+    listed = ", but ".join(f"rank {rank} wants to {wish}" for wish, rank in sorted(wishes.items(), key=lambda w: w[1]))
+    return (
+        f"The ranks are out of step: {listed}. Every rank must take part in each forward, backward, step, save "
+        "and read of a whole parameter. Put uneven evaluation inside model.join()."
+    )

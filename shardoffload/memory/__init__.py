@@ -1,0 +1,8 @@
+"""Tiers, buffer pools, and the only code that knows streams, events and pinning."""
+
+from shardoffload.memory.cuda import CudaDevice
+from shardoffload.memory.device import Device, Event, Lane
+from shardoffload.memory.select import open_device
+from shardoffload.memory.tiers import Slab, Tiers
+
+__all__ = ["CudaDevice", "Device", "Event", "Lane", "Slab", "Tiers", "open_device"]

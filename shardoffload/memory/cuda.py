@@ -1,0 +1,83 @@
+"""A CUDA GPU: lanes are side streams, and host memory is pinned at its exact size."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shardoffload.errors import MemoryBudgetError
+from shardoffload.memory.device import Device, Event, Lane
+
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every context
+
+
+class CudaEvent(Event):
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._device = stream.device
+        self._event = torch.cuda.Event(blocking=True)  # A spinning wait would take a core from the update.
+        self._event.record(stream)
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self._device).wait_event(self._event)
+
+    def synchronize(self) -> None:
+        self._event.synchronize()
+
+
+class CudaLane(Lane):
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device, priority=-1)
+
+    def follow(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+
+    def copy(self, destination: Tensor, source: Tensor) -> None:
+        self.run(lambda: destination.copy_(source, non_blocking=True))
+
+    def run(self, work: Callable[[], object]) -> None:
+        with torch.cuda.stream(self._stream):
+            work()
+
+    def mark(self) -> Event:
+        return CudaEvent(self._stream)
+
+
+class CudaDevice(Device):
+    accelerator = True
+
+    def __init__(self, device: torch.device, pin_memory: bool) -> None:
+        self.torch_device = device
+        self.capacity = torch.cuda.get_device_properties(device).total_memory
+        others = [index for index in range(torch.cuda.device_count()) if index != device.index]
+        # A rank that sees only its own GPU cannot tell, and leaves the choice of route to NCCL.
+        self.peer_access = not others or any(torch.cuda.can_device_access_peer(device, i) for i in others)
+        self.pin = partial(_register, device=device) if pin_memory else None
+        super().__init__()
+
+    def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.empty(numel, dtype=dtype, device=self.torch_device)
+
+    def lane(self) -> Lane:
+        return CudaLane(self.torch_device)
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self.torch_device).synchronize()
+
+
+def _register(pages: Tensor, device: torch.device) -> Callable[[], None]:
+    """torch's own pinned allocator rounds up to a power of two, which can double the memory."""
+    runtime = torch.cuda.cudart()
+    with torch.cuda.device(device):
+        if code := int(runtime.cudaHostRegister(pages.data_ptr(), pages.nbytes, _PORTABLE)):
+            raise MemoryBudgetError(
+                f"CUDA could not pin {pages.nbytes} bytes of host memory (error {code}). "
+                "Free some memory, or pass pin_memory=False."
+            )
+
+    def unregister() -> None:
+        torch.cuda.synchronize(device)  # A copy may still be using the pages.
+        runtime.cudaHostUnregister(pages.data_ptr())
+
+    return unregister

@@ -1,0 +1,61 @@
+"""Tensors over mapped pages, and a pool that reuses them."""
+
+import mmap
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Called with fresh pages before their first use. What it returns is called before they are unmapped.
+Pin = Callable[[Tensor], Callable[[], None]]
+
+
+def anonymous_pages(nbytes: int) -> mmap.mmap:
+    """Zeros that cost nothing until touched, and go back to the system when dropped."""
+    pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # Huge pages only save faults, and not every kernel has them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def tensor_over(pages: Any, numel: int, dtype: torch.dtype, when_dropped: Callable[[], None]) -> Tensor:
+    """A flat tensor on `pages`. `when_dropped` is called once it and all its views are gone."""
+    view = memoryview(pages)
+    weakref.finalize(view, when_dropped).atexit = False
+    with torch.inference_mode(False):
+        return torch.frombuffer(view, dtype=dtype, count=numel)
+
+
+def pinned(pages: mmap.mmap, pin: Pin | None) -> Callable[[], None]:
+    """Pins the pages, if there is a device to pin them for, and returns the call that undoes it."""
+    return pin(torch.frombuffer(pages, dtype=torch.uint8)) if pin else lambda: None
+
+
+class Pool:
+    """Lends host buffers, and takes each back when its last view dies.
+
+    On a CPU, a fresh buffer's page faults cost more than the copy into it. Since nothing is ever
+    freed by hand, a view that autograd or a user still holds can never see another unit's data.
+    """
+
+    def __init__(self, pin: Pin | None = None) -> None:
+        self._pin = pin
+        self._free: list[mmap.mmap] = []
+        self._lock = threading.Lock()
+        self.nbytes = 0
+
+    def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
+        nbytes = numel * dtype.itemsize
+        with self._lock:  # Returns only append, so they need no lock and may come from the collector.
+            fitting = [pages for pages in self._free if nbytes <= len(pages) <= 2 * nbytes]
+            if fitting:
+                self._free.remove(pages := min(fitting, key=len))
+            else:
+                pages = anonymous_pages(nbytes)
+                weakref.finalize(self, pinned(pages, self._pin)).atexit = False
+                self.nbytes += nbytes
+        return tensor_over(pages, numel, dtype, lambda: self._free.append(pages))

@@ -1,0 +1,261 @@
+"""The hooks that lend each unit its weights, and hand its gradients on.
+
+    forward    unit starts ─▶ fetch ─▶ lend plain tensors ─▶ prefetch the next unit ─▶ drop the last
+    backward   autograd needs a saved weight ─▶ fetch again        (Note [Saved weights])
+               all of a bucket's gradients are done ─▶ GradBucket ─▶ sink
+
+Nothing depends on the order in which units run. A weight that is read where no hook announced it is
+fetched by `borrow`, and the order of the last pass only guides prefetching.
+"""
+
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from shardoffload import torch_private
+from shardoffload.buckets import GradBucket
+from shardoffload.meter import Meter
+from shardoffload.offload.interfaces import GradientSink, Passes, WeightSource
+from shardoffload.offload.loan import WRITTEN_IN_A_PASS, Loan, Slot
+from shardoffload.offload.nested import tensors_in
+from shardoffload.offload.residency import Residency
+from shardoffload.offload.saved import SavedTensorHooks, mark_as_lent
+from shardoffload.plan import Layout
+
+
+@dataclass
+class _Call:
+    """A call in progress."""
+
+    module: nn.Module | None
+    buckets: tuple[int, ...]
+    handling: BaseException | None  # what the caller was already handling, which is no failure of this call
+
+
+class Engine:
+    def __init__(
+        self,
+        model: nn.Module,
+        layout: Layout,
+        source: WeightSource,
+        sink: GradientSink,
+        passes: Passes,
+        meter: Meter,
+        keep_for_backward: Collection[int] = (),
+        saved_tensor_hooks: Callable[[], AbstractContextManager] | None = None,
+    ) -> None:
+        self._model, self._layout, self._meter = model, layout, meter
+        self._source, self._sink, self._passes = source, sink, passes
+        self._residency = Residency(source)
+        self._slots = [[_slots_of(model, member.names) for member in each.members] for each in layout.buckets]
+
+        neighbours = defaultdict(list)
+        for bucket in layout.buckets:
+            neighbours[bucket.units].append(bucket.index)
+        self._neighbours = [tuple(neighbours[bucket.units]) for bucket in layout.buckets]
+        self._in_place = {bucket.index for bucket in layout.buckets if source.in_place(bucket.index)}
+        self._kept = self._in_place | set(keep_for_backward)
+        # One loan for all uses of a tied weight means one gradient, and one reduction.
+        self._kept_in_forward = self._kept | {bucket.index for bucket in layout.buckets if bucket.tied}
+        something_to_drop = len(self._kept) < len(layout.buckets) or keep_for_backward
+        self._saved_tensor_hooks = saved_tensor_hooks or (SavedTensorHooks if something_to_drop else None)
+
+        self._calls: list[_Call] = []
+        self._loans: dict[int, Loan] = {}
+        self._forward: ExitStack | None = None
+        self._backward: weakref.finalize | None = None
+        self._stray: tuple[int, GradBucket] | None = None
+        self._handles: list[RemovableHandle] = []
+        self.before_forward: Callable[[], None] = lambda: None  # may refuse the pass by raising
+
+    @property
+    def active(self) -> bool:
+        """Whether the model is being called or differentiated."""
+        return bool(self._calls or self._backward)
+
+    def attach(self) -> None:
+        """Hooks the units, and the modules above them, since any of those may be what the user calls."""
+        paths = [unit.split(".") for unit in self._layout.units]
+        for name in {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}:
+            module, buckets = self._model.get_submodule(name), self._layout.units.get(name, ())
+            before = torch_private.never_compile(partial(self._enter_module, name, buckets))
+            after = torch_private.never_compile(partial(self._leave_module))
+            self._handles.append(module.register_forward_pre_hook(before, prepend=True))
+            self._handles.append(module.register_forward_hook(after, always_call=True))
+
+    def detach(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._residency.unpark(keep=False)
+
+    @contextmanager
+    def calling(self, outputs: list[Any]) -> Iterator[None]:
+        """Makes one pass of everything inside. Backward is expected from what is put in `outputs`."""
+        depth, failure = len(self._calls), None
+        self._calls.append(_Call(None, (), None))
+        try:
+            yield
+        except BaseException as error:
+            failure = repr(error)
+            raise
+        finally:
+            del self._calls[depth:]  # An interrupt skips the modules' own hooks.
+            self._finish_call(outputs, failure)
+
+    def borrow(self, bucket: int, position: int) -> Tensor:
+        """A weight that is read outside the call of its own unit."""
+        if self._calls:
+            self._begin_pass()
+        return self._lend(bucket).weights[position]
+
+    def deposit(self, bucket: int, position: int, gradient: Tensor) -> None:
+        """A gradient that reached a parameter by no loan. Those of one bucket tend to come together."""
+        self._begin_backward()
+        if self._stray and self._stray[0] != bucket:
+            self._send_stray()
+        self._stray = self._stray or (bucket, self._grad_bucket(bucket, gradient))
+        self._stray[1].check_in(position, gradient)
+
+    # Forward, and its recomputation in backward
+
+    def _enter_module(self, name: str, buckets: tuple[int, ...], module: nn.Module, _: Any) -> None:
+        self._calls.append(_Call(module, buckets, sys.exception()))
+        self._begin_pass()
+        if buckets:
+            self._move_to(name, buckets)
+            for bucket in buckets:
+                self._lend(bucket)
+
+    def _leave_module(self, module: nn.Module, _: Any, output: Any) -> None:
+        if self._calls and self._calls[-1].module is module:
+            call, error = self._calls.pop(), sys.exception()
+            self._finish_call(output, None if error is call.handling else repr(error))
+
+    def _begin_pass(self) -> None:
+        if torch_private.in_backward():
+            self._begin_backward()
+        elif not self._forward:
+            self._end_failed_backward()
+            self.before_forward()
+            with self._meter.waiting("agree"):
+                self._passes.enter("forward")
+            self._forward = ExitStack()
+            self._residency.unpark(keep=False)
+            # Hooks that are already set, such as a checkpoint's, must go on seeing every saved tensor.
+            if self._saved_tensor_hooks and not torch_private.saved_tensor_hooks_are_active():
+                self._forward.enter_context(self._saved_tensor_hooks())
+
+    def _finish_call(self, output: Any, failure: str | None) -> None:
+        if self._calls or not self._forward:
+            return
+        self._forward.close()
+        self._forward = None
+        if nodes := {tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn}:
+            parked = self._residency.park(self._kept_in_forward.union(self._residency.current))
+            for node in nodes:
+                node.register_prehook(lambda _, parked=parked: self._begin_backward())  # type: ignore[misc]
+        self._end_pass(failure)
+
+    def _end_pass(self, failure: str | None, last_work: Callable[[], None] = lambda: None) -> None:
+        try:
+            last_work()
+            needed = self._needed_by_calls()
+            self._residency.finish(needed)
+            self._end_loans(needed)
+        except BaseException as error:
+            self._passes.leave(repr(error))
+            raise
+        with self._meter.waiting("agree"):
+            self._passes.leave(failure)
+
+    # Backward
+
+    def _begin_backward(self) -> None:
+        if self._backward:
+            return
+        with self._meter.waiting("agree"):
+            self._passes.enter("backward")
+        self._residency.unpark(keep=True)
+        # When backward raises, the only sign is that this callback is dropped.
+        callback = partial(self._end_backward)
+        self._backward = weakref.finalize(callback, self._end_failed_backward)
+        self._backward.atexit = False
+        torch_private.call_when_backward_ends(callback)
+
+    def _end_backward(self, failure: str | None = None) -> None:
+        backward, self._backward = self._backward, None
+        if backward:
+            backward.detach()
+            self._end_pass(failure, self._send_stray)
+
+    def _end_failed_backward(self) -> None:
+        self._stray = None
+        self._end_backward("an exception")
+
+    def _fetch_again(self, bucket: int) -> Tensor:
+        self._begin_backward()
+        self._move_to(self._layout.buckets[bucket].units[-1], self._neighbours[bucket])
+        with self._meter.waiting("gather"):
+            (arrival := self._residency.fetch(bucket)).wait()
+        return arrival.bucket.buffer
+
+    def _receive(self, bucket: int, by_position: dict[int, Tensor]) -> dict[int, Tensor]:
+        self._begin_backward()
+        self._passes.module_name = self._layout.buckets[bucket].units[0]
+        gradients = self._grad_bucket(bucket, next(iter(by_position.values())))
+        for position, gradient in by_position.items():
+            gradients.check_in(position, gradient)
+        return self._sink.receive(bucket, gradients)
+
+    def _send_stray(self) -> None:
+        stray, self._stray = self._stray, None
+        if stray:
+            self._sink.receive(*stray)
+
+    def _grad_bucket(self, bucket: int, like: Tensor) -> GradBucket:
+        return GradBucket.from_layout(self._layout.buckets[bucket], like.new_empty(0), destination=bucket)
+
+    # Loans
+
+    def _move_to(self, unit: str, buckets: tuple[int, ...]) -> None:
+        self._passes.module_name = unit
+        if buckets != self._residency.current and not self._in_place.issuperset(buckets):
+            in_backward = torch_private.in_backward()
+            keep = (self._kept if in_backward else self._kept_in_forward).union(buckets, self._needed_by_calls())
+            self._end_loans(keep)
+            with self._meter.waiting("gather"):
+                self._residency.move_to((unit, in_backward), buckets, keep)
+
+    def _lend(self, bucket: int) -> Loan:
+        if bucket not in self._loans:
+            with self._meter.waiting("gather"):
+                (arrival := self._residency.fetch(bucket)).wait()
+            if bucket not in self._in_place:
+                mark_as_lent(arrival.bucket.buffer, partial(self._fetch_again, bucket))
+            stamps, anchors = self._source.stamps(bucket), self._sink.anchors(bucket)
+            receive = partial(self._receive, bucket)
+            self._loans[bucket] = Loan(arrival.views, stamps, anchors, self._slots[bucket], receive)
+        return self._loans[bucket]
+
+    def _end_loans(self, keep: Collection[int]) -> None:
+        """Loans outlast their unit's call, so that neighbours in one bucket share one."""
+        ending = [bucket for bucket in self._loans if bucket not in keep]
+        written = [self._layout.buckets[each].members[at] for each in ending for at in self._loans.pop(each).end()]
+        if written:
+            raise RuntimeError(f"'{written[0].name}' {WRITTEN_IN_A_PASS}")
+
+    def _needed_by_calls(self) -> set[int]:
+        return {bucket for call in self._calls for bucket in call.buckets}
+
+
+def _slots_of(model: nn.Module, names: tuple[str, ...]) -> list[Slot]:
+    paths = (name.rpartition(".") for name in names)
+    return [(torch_private.parameter_slots(model.get_submodule(owner)), key) for owner, _, key in paths]

@@ -1,0 +1,51 @@
+"""What the engine needs from whoever holds the weights and wants the gradients."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Protocol
+
+from torch import Tensor
+
+from shardoffload.buckets import GradBucket, ParamBucket
+from shardoffload.memory import Event
+
+
+class Arrival:
+    """A bucket's whole weights, on their way to the device."""
+
+    def __init__(self, bucket: ParamBucket, event: Event) -> None:
+        self.bucket = bucket
+        self.wait = event.wait  # before using them, and before dropping them
+
+    @cached_property
+    def views(self) -> list[Tensor]:
+        return self.bucket.views()
+
+
+class WeightSource(Protocol):
+    def in_place(self, bucket: int) -> bool:
+        """Whether compute reads these weights where they rest, so that dropping them frees nothing."""
+
+    def fetch(self, bucket: int) -> Arrival:
+        """Starts bringing the weights. Unless they are in place, they get a storage of their own."""
+
+    def stamps(self, bucket: int) -> Sequence[Tensor]:
+        """For each member, a tensor whose version counter rises when the member is written."""
+
+
+class GradientSink(Protocol):
+    def anchors(self, bucket: int) -> Sequence[Tensor]:
+        """For each member, the tensor that autograd should think its lent weights came from."""
+
+    def receive(self, bucket: int, gradients: GradBucket) -> dict[int, Tensor]:
+        """Takes a bucket's gradients. Any that it returns, by position, flow on to their anchors."""
+
+
+class Passes(Protocol):
+    """Hears when a forward or a backward starts and ends. They may nest."""
+
+    module_name: str  # where the pass has got to
+
+    def enter(self, phase: str) -> None: ...
+
+    def leave(self, failure: str | None = None) -> None: ...

@@ -1,0 +1,6 @@
+"""The fast optimizer, and loss scaling."""
+
+from shardoffload.optim.adamw import AdamW
+from shardoffload.optim.scaler import GradScaler
+
+__all__ = ["AdamW", "GradScaler"]

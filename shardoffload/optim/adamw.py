@@ -1,0 +1,156 @@
+"""AdamW that updates a whole shard at a time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from shardoffload.errors import NonFiniteGradientError
+from shardoffload.optim.kernel import Hyperparameters, adamw_update
+from shardoffload.sharding import Shard, ShardedParameter
+from shardoffload.sharding.clipping import first_non_finite
+from shardoffload.sharding.shard import StateShard
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+
+@dataclass
+class _Run:
+    """Neighbours in a shard that take the same update."""
+
+    last_position: int
+    start: int
+    stop: int
+    step: float
+    hyperparameters: Hyperparameters
+
+
+class AdamW(torch.optim.AdamW):
+    """`torch.optim.AdamW`'s arguments and results, in one pass that includes the clip factor.
+
+    Its state lives on the tier that `Placement` gives it. Beside a GPU, `step` returns at once and the
+    next forward waits for each bucket as it needs it. Every rank must call `step`.
+    """
+
+    def __init__(self, params: Any, *args: Any, foreach: Any = None, fused: Any = None, **kwargs: Any) -> None:
+        if kwargs.get("capturable") or kwargs.get("differentiable"):
+            raise ValueError("shardoffload.AdamW cannot be capturable or differentiable. Leave those options out.")
+        super().__init__(params, *args, **kwargs)  # `foreach` and `fused` only choose among stock kernels.
+        self._slabs: dict[tuple[Shard, str], StateShard] = {}
+        self._moments: dict[tuple[Tensor, str], Tensor] = {}
+
+    def init_state(self, parameter: Tensor, amsgrad: bool | None = None) -> dict[str, Any]:
+        """A parameter's state, in its tier: zeros if it had none, else the values that it had."""
+        state = self.state[parameter]
+        if "step" not in state:
+            state["step"] = torch.tensor(0.0, dtype=torch.float32, device="cpu")
+        for key in _MOMENTS[: 3 if (self.defaults["amsgrad"] if amsgrad is None else amsgrad) else 2]:
+            if not isinstance(parameter, ShardedParameter):
+                state[key] = state[key] if key in state else torch.zeros_like(parameter)
+            elif key not in state or state[key] is not self._moments.get((parameter, key)):
+                state[key] = self._place_moment(parameter, key, state.get(key))
+        return state
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        members: dict[Shard, dict[int, Hyperparameters]] = defaultdict(dict)
+        plain = []
+        for group in self.param_groups:
+            hyperparameters = _snapshot(group)
+            for parameter in group["params"]:
+                if not isinstance(parameter, ShardedParameter):
+                    plain += [(parameter, hyperparameters)] * (parameter.grad is not None)
+                elif parameter.position in parameter.shard.gradient.present:
+                    members[parameter.shard][parameter.position] = hyperparameters
+        with torch.no_grad():
+            _require_finite(members)
+            # All state is allocated before anything changes. Updates go in the order that forward needs them.
+            states = {
+                shard: {at: self.init_state(shard.parameters[at], members[shard][at].amsgrad) for at in members[shard]}
+                for shard in sorted(members, key=lambda shard: shard.layout.index)
+            }
+            for shard, its_states in states.items():
+                self._update_shard(shard, members[shard], its_states)
+            for parameter, hyperparameters in plain:
+                self._update_plain(parameter, hyperparameters)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in (parameter for group in self.param_groups for parameter in group["params"]):
+            if isinstance(parameter, ShardedParameter):
+                parameter.shard.gradient.reset(parameter.position, set_to_none)
+            elif parameter.grad is not None:
+                parameter.grad = None if set_to_none else parameter.grad.detach().zero_()
+
+    def _place_moment(self, parameter: ShardedParameter, key: str, values: Tensor | None) -> Tensor:
+        if (parameter.shard, key) not in self._slabs:
+            self._slabs[parameter.shard, key] = StateShard(parameter.shard)
+        if (moment := self._moments.get((parameter, key))) is None:
+            moment = self._moments[parameter, key] = self._slabs[parameter.shard, key].tensor(parameter.position)
+        elif values is None:
+            moment.zero_()
+        return moment if values is None else moment.copy_(values)
+
+    def _update_shard(self, shard: Shard, members: dict[int, Hyperparameters], states: dict[int, dict]) -> None:
+        runs: list[_Run] = []
+        for position in sorted(members):
+            where, step = shard.splits[position].in_shard, float(states[position]["step"]) + 1
+            run = _Run(position, where.start, where.stop, step, members[position])
+            # The padding between neighbours has no gradient, so a run may pass over it.
+            if runs and (runs[-1].last_position + 1, runs[-1].step, runs[-1].hyperparameters) == (
+                position,
+                step,
+                run.hyperparameters,
+            ):
+                run.start = runs.pop().start
+            runs.append(run)
+        weights, gradient, scale = shard.weights, shard.gradient.values(), shard.gradient.scale
+        slabs = [self._slabs[shard, key].slab for key in _MOMENTS if (shard, key) in self._slabs]
+
+        def job() -> None:
+            for run in runs:
+                part = slice(run.start, run.stop)
+                moments = [slab.open()[part] for slab in slabs[: 2 + run.hyperparameters.amsgrad]]
+                recast = None if weights.resting is weights.master else weights.resting.open()[part]
+                adamw_update(
+                    weights.master.open()[part], gradient[part], moments, recast, scale, run.step, run.hyperparameters
+                )
+
+        shard.update(list(members), job)
+        torch._foreach_add_([state["step"] for state in states.values()], 1)
+
+    def _update_plain(self, parameter: Tensor, hyperparameters: Hyperparameters) -> None:
+        state = self.init_state(parameter, hyperparameters.amsgrad)
+        tensors: list[Any] = [[parameter], [parameter.grad]]
+        tensors += [[state[key]] if key in state else [] for key in (*_MOMENTS, "step")]
+        options: dict[str, Any] = {"has_complex": parameter.is_complex(), **vars(hyperparameters)}
+        adamw(*tensors, **options)
+
+
+def _snapshot(group: dict[str, Any]) -> Hyperparameters:
+    lr, beta1, beta2, decay, eps = map(float, (group["lr"], *group["betas"], group["weight_decay"], group["eps"]))
+    return Hyperparameters(lr, beta1, beta2, decay, eps, group["amsgrad"], group["maximize"])
+
+
+def _require_finite(members: dict[Shard, dict[int, Hyperparameters]]) -> None:
+    """Costs one meeting, since backward has already summed the squares."""
+    by_sequencer = defaultdict(list)
+    for shard in members:
+        by_sequencer[shard.ranks.sequencer].append(shard)
+    for sequencer, shards in by_sequencer.items():
+        suspects = [shard for shard in shards if not math.isfinite(shard.gradient.norm_part(2))]
+        culprit = first_non_finite((shard, position) for shard in suspects for position in members[shard])
+        # A non-finite norm leaves a scale that would spread to gradients that are sound themselves.
+        scaled = (shard.splits[min(members[shard])].name for shard in shards if math.isnan(shard.gradient.scale))
+        culprit = sequencer.meet("step the optimizer", culprit, lambda mine, theirs: mine or theirs)
+        if culprit := culprit or next(scaled, None):
+            raise NonFiniteGradientError(
+                f"The gradient of '{culprit}' is not finite, so nothing was updated. Call zero_grad() to skip "
+                "this batch; if it recurs, lower the learning rate, or use GradScaler with fp16."
+            )

@@ -1,0 +1,27 @@
+"""Frozen values and pure functions: units, flat layout, placement and memory. Nothing here allocates."""
+
+from shardoffload.plan.budget import BucketTiers, Machine, MemoryPlan, plan_memory
+from shardoffload.plan.layout import BucketLayout, Layout, Member, lay_out, master_dtype
+from shardoffload.plan.placement import Kind, Placement, Tier
+from shardoffload.plan.report import MemoryReport
+from shardoffload.plan.units import ClassesOrNames, Unit, automatic_groups, find_units
+
+__all__ = [
+    "BucketLayout",
+    "BucketTiers",
+    "ClassesOrNames",
+    "Kind",
+    "Layout",
+    "Machine",
+    "Member",
+    "MemoryPlan",
+    "MemoryReport",
+    "Placement",
+    "Tier",
+    "Unit",
+    "automatic_groups",
+    "find_units",
+    "lay_out",
+    "master_dtype",
+    "plan_memory",
+]

@@ -1,0 +1,144 @@
+"""Lays parameters out in flat buckets that can be cut into equal shards."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from shardoffload.plan.units import Unit
+
+# Members and shards start on a multiple of this many elements, as vectorised kernels expect.
+ALIGNMENT = 32
+
+_CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A parameter's place in its bucket."""
+
+    names: tuple[str, ...]  # several if it is tied
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @cached_property
+    def span(self) -> range:
+        return range(self.offset, self.offset + math.prod(self.shape))
+
+
+@dataclass(frozen=True)
+class BucketLayout:
+    """Parameters that are needed by the same units, and alike in dtype and trainability."""
+
+    index: int
+    members: tuple[Member, ...]
+    units: tuple[str, ...]
+    tied: bool  # needed at separate points of a pass
+    read_in_backward: bool
+    trainable: bool
+    dtype: torch.dtype  # as the model had it
+    compute_dtype: torch.dtype
+    shards: int
+    shard_size: int
+
+    @property
+    def size(self) -> int:
+        return self.shards * self.shard_size
+
+    def shard_span(self, shard: int) -> range:
+        return range(shard * self.shard_size, (shard + 1) * self.shard_size)
+
+    def member_span(self, position: int, shard: int) -> range:
+        """The flat range of a member that falls in a shard. It may be empty."""
+        span, start = self.members[position].span, shard * self.shard_size
+        first, last = (min(max(cut - span.start, 0), len(span)) for cut in (start, start + self.shard_size))
+        return range(first, last)
+
+
+@dataclass(frozen=True)
+class Layout:
+    buckets: tuple[BucketLayout, ...]
+
+    @cached_property
+    def units(self) -> dict[str, tuple[int, ...]]:
+        """The buckets that each unit needs, by the unit's module name."""
+        needs = defaultdict(list)
+        for bucket in self.buckets:
+            for unit in bucket.units:
+                needs[unit].append(bucket.index)
+        return {unit: tuple(indices) for unit, indices in needs.items()}
+
+
+def master_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Small updates vanish in 16 bits, so trainable weights are kept in at least 32."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def lay_out(
+    model: nn.Module, groups: Sequence[Sequence[Unit]], compute_dtype: torch.dtype | None = None, shards: int = 1
+) -> Layout:
+    """Buckets for `groups` of units, in the model's order. A parameter that groups share gets its own."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+    needed_by: dict[nn.Parameter, dict[int, None]] = defaultdict(dict)
+    for number, group in enumerate(groups):
+        for unit in group:
+            for parameter in unit.parameters:
+                needed_by[parameter][number] = None
+
+    keep_their_dtype = _kept_wide(model, compute_dtype)
+    alike = defaultdict(list)
+    for parameter, numbers in needed_by.items():
+        cast = compute_dtype and parameter.dtype in _CASTABLE and parameter not in keep_their_dtype
+        computed_in = compute_dtype if compute_dtype and cast else parameter.dtype
+        alike[tuple(numbers), parameter.requires_grad, parameter.dtype, computed_in].append(parameter)
+
+    buckets: list[BucketLayout] = []
+    for (owners, trainable, dtype, computed_in), parameters in alike.items():
+        members, size = [], 0
+        for parameter in parameters:
+            members.append(Member(tuple(names[parameter]), tuple(parameter.shape), size))
+            size += _round_up(parameter.numel(), ALIGNMENT)
+        units = tuple(unit.name for number in owners for unit in groups[number])
+        buckets.append(
+            BucketLayout(
+                index=len(buckets),
+                members=tuple(members),
+                units=units,
+                tied=len(owners) > 1,
+                read_in_backward=not all(isinstance(model.get_submodule(u), nn.Embedding) for u in units),
+                trainable=trainable,
+                dtype=dtype,
+                compute_dtype=computed_in,
+                shards=shards,
+                shard_size=_round_up(max(size, 1), ALIGNMENT * shards) // shards,
+            )
+        )
+    return Layout(tuple(buckets))
+
+
+def _kept_wide(model: nn.Module, compute_dtype: torch.dtype | None) -> set[nn.Parameter]:
+    """Weights that must match fp32 running statistics, or that a transformers model keeps in fp32."""
+    kept: set[nn.Parameter] = set()
+    if compute_dtype not in (torch.float16, torch.bfloat16):
+        return kept
+    declarations = ["_keep_in_fp32_modules_strict"] + ["_keep_in_fp32_modules"] * (compute_dtype == torch.float16)
+    for module in model.modules():
+        if getattr(module, "track_running_stats", False):
+            kept.update(module.parameters(recurse=False))
+        for part in (part for key in declarations for part in getattr(type(module), key, None) or ()):
+            kept.update(each for name, each in module.named_parameters() if f".{part}." in f".{name}.")
+    return kept
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

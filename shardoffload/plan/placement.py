@@ -1,0 +1,50 @@
+"""The user's statement of where shards live and how much memory there is."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from humanfriendly import InvalidSize, parse_size
+
+Tier = Literal["device", "cpu", "disk"]
+Kind = Literal["params", "masters", "grads", "optimizer", "buffers"]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The tier of each kind of state, and optional budgets in bytes or as text such as `"20GiB"`.
+
+    State is promoted to the device as far as `device_memory` (per GPU, activations included) allows,
+    and spills to `disk_path` beyond `host_memory` (per host).
+    """
+
+    params: Tier = "cpu"
+    grads: Tier = "cpu"
+    optimizer: Tier = "cpu"
+    activations: Literal["device", "cpu"] = "device"
+    device_memory: int | str | None = None
+    host_memory: int | str | None = None
+    disk_path: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        for field in ("params", "grads", "optimizer", "activations"):
+            choices = ("device", "cpu") if field == "activations" else get_args(Tier)
+            if (tier := getattr(self, field)) not in choices:
+                raise ValueError(f"Placement({field}={tier!r}) is not a tier. Choose from {choices}.")
+            if tier == "disk" and self.disk_path is None:
+                raise ValueError(f"Placement({field}='disk') needs disk_path, a folder on a fast local disk.")
+        for field in ("device_memory", "host_memory"):
+            if (size := getattr(self, field)) is not None:
+                object.__setattr__(self, field, _bytes(field, size))
+
+
+def _bytes(field: str, size: int | float | str) -> int:
+    # The parser would read "20 gallons" as gigabytes, and "1,5GB" not as the writer meant.
+    well_formed = re.fullmatch(r"\s*\d+(\.\d+)?\s*(b|bytes|[kmgt](i?b)?)?\s*", str(size), re.IGNORECASE)
+    try:
+        if well_formed and (count := int(parse_size(str(size)))) > 0:
+            return count
+    except InvalidSize:
+        pass
+    raise ValueError(f"Placement({field}={size!r}) is not a size. Give a number of bytes, or text like '20GiB'.")

@@ -1,0 +1,8 @@
+"""The sharded source of weights and sink of gradients, and the model and parameters that users hold."""
+
+from shardoffload.sharding.module import ShardedModule
+from shardoffload.sharding.parameter import ShardedParameter
+from shardoffload.sharding.shard import Shard
+from shardoffload.sharding.tensor import ShardedTensor
+
+__all__ = ["Shard", "ShardedModule", "ShardedParameter", "ShardedTensor"]

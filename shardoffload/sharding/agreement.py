@@ -1,0 +1,69 @@
+"""Checks, before anything is changed, that the model can be sharded and that all ranks brought the same."""
+
+import hashlib
+from collections.abc import Callable
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+from torch import nn
+
+from shardoffload.comm import Ranks
+from shardoffload.errors import RankError
+from shardoffload.plan import Layout
+from shardoffload.sharding.parameter import ShardedParameter
+
+T = TypeVar("T")
+
+
+def together(ranks: Ranks, purpose: str, work: Callable[[], T]) -> T:
+    """Does some local work, and raises on every rank if it raised on any."""
+    try:
+        result = work()
+    except Exception as error:
+        ranks.meet(purpose, f"Rank {ranks.rank} could not {purpose}: {error!r}", _first)
+        raise
+    if failure := ranks.meet(purpose, None, _first):
+        raise RankError(failure)
+    return result
+
+
+def require_shardable(module: nn.Module) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Expected an nn.Module to wrap, not {type(module).__name__}.")
+    parameters = dict(module.named_parameters())
+    if not parameters:
+        raise ValueError("The module has no parameters, so there is nothing to shard.")
+    for name, parameter in parameters.items():
+        if isinstance(parameter, ShardedParameter):
+            raise ValueError(f"'{name}' is already sharded. Wrap a model once, at its root.")
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise ValueError(f"'{name}' is lazy and has no shape yet. Run one forward before wrapping.")
+        if type(parameter) is not nn.Parameter or parameter.is_complex() or parameter.is_sparse:
+            raise TypeError(f"'{name}' cannot be sharded. Only plain, dense, real nn.Parameters can.")
+    for name, each in module.named_modules():
+        if isinstance(each, nn.Embedding | nn.EmbeddingBag) and (each.sparse or each.max_norm is not None):
+            raise ValueError(f"'{name}' cannot be sharded with sparse=True or max_norm. Build it without them.")
+
+
+def require_same(ranks: Ranks, module: nn.Module, layout: Layout, options: dict[str, Any]) -> None:
+    """Ranks compare a digest, and whole descriptions only to explain a difference."""
+    lines = [f"{name}={value}" for name, value in options.items()]
+    lines += [
+        f"'{name}' {tuple(p.shape)} {p.dtype}" + " frozen" * (not p.requires_grad)
+        for name, p in module.named_parameters()
+    ]
+    lines += [f"buffer '{name}' {tuple(buffer.shape)} {buffer.dtype}" for name, buffer in module.named_buffers()]
+    lines += [f"{member.names} in units {bucket.units}" for bucket in layout.buckets for member in bucket.members[:1]]
+    digests = ranks.gather("compare models", hashlib.sha256("\n".join(lines).encode()).hexdigest())
+    if other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None):
+        described = ranks.gather("describe models", lines if ranks.rank in (0, other) else None)
+        pairs = zip_longest(described[0], described[other], fillvalue="nothing")
+        first, second = next(pair for pair in pairs if pair[0] != pair[1])
+        raise ValueError(
+            f"The ranks are wrapping different things: rank 0 has {first} where rank {other} has {second}. "
+            "Build the same model, with the same options, on every rank."
+        )
+
+
+def _first(mine: str | None, theirs: str | None) -> str | None:
+    return mine or theirs

@@ -1,0 +1,161 @@
+"""Plans a model's memory, allocates its shards, and fills them from rank 0."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from shardoffload.comm import GlooMailboxes, Mailboxes, Ranks, SharedMailboxes, map_shared
+from shardoffload.memory import Device, Slab, Tiers
+from shardoffload.memory.host import available_memory, return_freed_memory
+from shardoffload.memory.pages import pinned, tensor_over
+from shardoffload.meter import Meter
+from shardoffload.offload import Engine
+from shardoffload.plan import Layout, Machine, MemoryPlan, Placement, plan_memory
+from shardoffload.plan.budget import mailbox_bytes, resting_dtype
+from shardoffload.sharding.agreement import together
+from shardoffload.sharding.backlog import Backlog
+from shardoffload.sharding.exchange import Exchange
+from shardoffload.sharding.parameter import ShardedParameter
+from shardoffload.sharding.shard import Shard
+
+_log = logging.getLogger("shardoffload")
+
+
+@dataclass(frozen=True)
+class Sharded:
+    plan: MemoryPlan
+    tiers: Tiers
+    shards: list[Shard]
+    engine: Engine
+
+
+def shard_model(
+    module: nn.Module,
+    layout: Layout,
+    placement: Placement,
+    ranks: Ranks,
+    device: Device,
+    shared_memory: bool,
+    meter: Meter,
+) -> Sharded:
+    """Everything that can fail comes first, so that a refused model is left as it was."""
+    plan = plan_memory(layout, placement, _survey(module, placement, ranks, device, shared_memory))
+    regions = _map_shared_regions(layout, plan, ranks, device)
+    if regions is None:
+        if ranks.rank == 0:
+            _log.warning("shardoffload: the ranks cannot share memory here, so they will use the process group.")
+        plan, regions = plan_memory(layout, placement, replace(plan.machine, shared_memory=False)), {}
+    boxes, shared = regions.pop(_MAILBOXES, None), regions
+
+    def allocate() -> tuple[Tiers, list[Shard]]:
+        tiers = Tiers(device, plan, placement.disk_path)
+        return tiers, _allocate_shards(layout, plan, shared, ranks, tiers, Backlog(meter))
+
+    tiers, shards = together(ranks, "allocate its shards", allocate)
+    exchange = Exchange(shards, shared, plan, ranks, device, _mailboxes(layout, boxes, ranks, device), meter)
+    keep = [index for index, placed in enumerate(plan.tiers) if placed.keep_gathered]
+    engine = Engine(module, layout, exchange, exchange, ranks.sequencer, meter, keep)
+    _distribute_parameters(module, shards, ranks, engine, device)
+    _distribute_buffers(module, ranks, device)
+    engine.attach()
+    return_freed_memory()
+    return Sharded(plan, tiers, shards, engine)
+
+
+def _survey(module: nn.Module, placement: Placement, ranks: Ranks, device: Device, shared_memory: bool) -> Machine:
+    """All ranks plan for the poorest of them, and so make the same plan."""
+    if placement.host_memory:
+        host_memory = cast(int, placement.host_memory) // ranks.on_this_host
+    else:
+        about_to_be_freed = sum(parameter.nbytes for parameter in module.parameters() if parameter.is_cpu)
+        host_memory = available_memory() // ranks.on_this_host + about_to_be_freed
+    mine = [host_memory, device.capacity or 0, device.peer_access]
+    host_memory, capacity, peer_access = ranks.meet("survey the machines", mine, lambda a, b: list(map(min, a, b)))
+    can_share = shared_memory and ranks.shard_size > 1 and ranks.each_replica_is_on_one_host()
+    return Machine(device.accelerator, host_memory, capacity or None, can_share, peer_access)
+
+
+_MAILBOXES = -1  # the key of their region, among those of the buckets
+
+
+def _map_shared_regions(layout: Layout, plan: MemoryPlan, ranks: Ranks, device: Device) -> dict[int, Tensor] | None:
+    wanted = {
+        bucket.index: (bucket.size, resting_dtype(bucket))
+        for bucket, placed in zip(layout.buckets, plan.tiers, strict=True)
+        if placed.shared(plan.machine)
+    }
+    if plan.machine.shared_memory and not device.accelerator:
+        wanted[_MAILBOXES] = (SharedMailboxes.bytes_needed(ranks.shard_size, mailbox_bytes(layout)), torch.uint8)
+    if not wanted:
+        return {}
+    sizes = [numel * dtype.itemsize for numel, dtype in wanted.values()]
+    if (pages := map_shared(ranks, sum(sizes))) is None:
+        return None
+    parts = tensor_over(pages, sum(sizes), torch.uint8, pinned(pages, device.pin)).split(sizes)
+    return {key: part.view(dtype).data for (key, (_, dtype)), part in zip(wanted.items(), parts, strict=True)}
+
+
+def _mailboxes(layout: Layout, shared: Tensor | None, ranks: Ranks, device: Device) -> Mailboxes | None:
+    if device.accelerator:
+        return None
+    box_bytes = mailbox_bytes(layout)
+    return GlooMailboxes(ranks, box_bytes) if shared is None else SharedMailboxes(ranks, box_bytes, shared)
+
+
+def _allocate_shards(
+    layout: Layout, plan: MemoryPlan, shared: dict[int, Tensor], ranks: Ranks, tiers: Tiers, backlog: Backlog
+) -> list[Shard]:
+    shards = []
+    for bucket, placed in zip(layout.buckets, plan.tiers, strict=True):
+        if bucket.index in shared:
+            resting = Slab(ranks.own_shard(shared[bucket.index]), "cpu")
+            tiers.charge(resting, "cpu", "params", resting.open().nbytes)
+        else:
+            resting = tiers.allocate(placed.params, "params", bucket.shard_size, resting_dtype(bucket), pin=True)
+        shards.append(shard := Shard(bucket, placed, resting, ranks, tiers, backlog, plan.machine.accelerator))
+        if bucket.trainable:
+            shard.weights.allocate_master(placed, tiers)
+        ranks.report_progress()
+    return shards
+
+
+def _distribute_parameters(
+    module: nn.Module, shards: list[Shard], ranks: Ranks, engine: Engine, device: Device
+) -> None:
+    """One parameter at a time, freeing each as it goes, so that no rank needs more than its shards and one."""
+    parameters = dict(module.named_parameters())
+    on_meta = set(ranks.meet("load rank 0's weights", [name for name, each in parameters.items() if each.is_meta]))
+    for shard in shards:
+        shard.parameters = [parameters[member.name] for member in shard.layout.members]
+        for parameter, split in zip(shard.parameters, shard.splits, strict=True):
+            if split.name in on_meta:
+                shard.weights.unfilled.add(split.position)
+            else:
+                values = _from_first_rank(parameter, ranks).view(-1)
+                shard.weights.store(split, values[split.span.start : split.span.stop])
+                del values
+            ShardedParameter.take_over(parameter, shard, split.position, engine, device.torch_device)
+            ranks.report_progress()
+
+
+def _distribute_buffers(module: nn.Module, ranks: Ranks, device: Device) -> None:
+    """Buffers start as rank 0's, live whole on the device, and are each rank's own from then on."""
+    buffers = dict(module.named_buffers())
+    on_meta = set(ranks.meet("load rank 0's buffers", [name for name, each in buffers.items() if each.is_meta]))
+    moved = {
+        buffer: _from_first_rank(buffer, ranks).to(device.torch_device, copy=True)
+        for name, buffer in buffers.items()
+        if name not in on_meta
+    }
+    for owner in module.modules():
+        for key, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(owner, key, moved.get(buffer, buffer))
+
+
+def _from_first_rank(tensor: Tensor, ranks: Ranks) -> Tensor:
+    values = tensor.detach().cpu().contiguous() if ranks.rank == 0 else torch.empty(tensor.shape, dtype=tensor.dtype)
+    ranks.broadcast_from_first(values)
+    return values

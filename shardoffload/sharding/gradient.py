@@ -1,0 +1,198 @@
+"""One rank's shard of one bucket's gradient."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+import torch
+from torch import Tensor
+
+from shardoffload.memory import Device, Event, Lane, Slab
+from shardoffload.plan import Tier, master_dtype
+from shardoffload.sharding.backlog import Backlog
+from shardoffload.sharding.norms import local_norm_part, sum_of_powers
+from shardoffload.sharding.piece import Piece, Split, assign
+from shardoffload.sharding.tensor import ShardedTensor
+from shardoffload.sharding.weights import WeightShard
+
+
+class GradientShard:
+    """The gradient is `values() * scale`, so clipping and unscaling touch no memory.
+
+    Clearing touches none either: it marks a range as left over, and the next backward overwrites it.
+    """
+
+    def __init__(self, splits: list[Split], tier: Tier, weights: WeightShard, backlog: Backlog) -> None:
+        self.tier = tier
+        self.scale = 1.0
+        self.present: set[int] = set()  # positions whose `.grad` is not None
+        self.busy: Future | None = None  # a host job that writes or reads the slab
+        self._splits, self._weights, self._backlog = splits, weights, backlog
+        self._layout, self._ranks, self._tiers = splits[0].bucket, splits[0].ranks, splits[0].tiers
+        self._slab: Slab | None = None
+        self._live: set[int] = set()  # those of `present` that have not been zeroed
+        self._left_over: set[int] = set()
+        self._landed: Event | None = None
+        self._squares: Tensor | None = None
+        self._replicas_differ = self._half_finished = False
+        self._tensors: dict[int, ShardedTensor] = {}
+
+    # What backward does
+
+    def add_on_host(self, used: set[int], reduce: Callable[[Tensor, bool], Iterator[Tensor]]) -> None:
+        """`reduce(out, accumulate)` writes or adds the mean, and yields each chunk as it is done."""
+        accumulate = self._begin_landing(used, master_dtype(self._layout.dtype))
+        chunks = reduce(self._open(), accumulate)
+        self._squares = torch.stack([sum_of_powers(chunk) for chunk in chunks]).sum()
+
+    def add_from_device(self, used: set[int], mean: Tensor, lane: Lane, device: Device) -> Event:
+        """Queues the copy of `mean` behind whatever is making it on `lane`."""
+        accumulate = self._begin_landing(used, mean.dtype)
+        values, tier = self._open(), self._slab and self._slab.tier
+        lane.follow()
+        if not accumulate:
+            lane.run(lambda: setattr(self, "_squares", sum_of_powers(mean)))
+        land = values.add_ if accumulate else values.copy_
+        if tier == "device":
+            lane.run(lambda: land(mean))
+        elif tier == "cpu" and values.dtype == mean.dtype and not accumulate:
+            lane.copy(values, mean)
+        else:
+            self._backlog.catch_up()
+            staged = [device.host_pool.empty(len(mean), mean.dtype)]
+            lane.copy(staged[0], mean)
+            copied = lane.mark()
+
+            def land_when_copied() -> None:
+                copied.synchronize()
+                land(staged.pop())
+
+            self.busy = self._backlog.submit(land_when_copied)
+        self._landed = lane.mark()
+        return self._landed
+
+    def spoil(self) -> None:
+        """Backward raised, so what is here is only part of a gradient."""
+        self._half_finished = bool(self._live)
+
+    def _begin_landing(self, used: set[int], dtype: torch.dtype) -> bool:
+        """Readies the slab, and says whether it holds something to add to."""
+        self._wait()
+        if accumulate := bool(self._live):
+            self._make_writable()
+        elif not self._slab:
+            self._slab = self._allocate(dtype)
+        self._left_over.clear()
+        self.present |= used
+        self._live |= used
+        self.scale, self._squares, self._replicas_differ = 1.0, None, self._ranks.replicas > 1
+        return accumulate
+
+    # What optimizers and users do
+
+    def values(self) -> Tensor:
+        """The whole shard, before `scale`, perhaps in 16 bits. Members without a gradient are zero."""
+        if self._half_finished:
+            raise RuntimeError("The last backward raised before it finished. Call zero_grad() before going on.")
+        self._wait()
+        self._zero_left_overs()
+        if self._replicas_differ:  # Done as late as this, it is done once for all micro-batches.
+            self._ranks.meet(f"average the gradient of '{self._layout.members[0].name}'")
+            self._ranks.average_replicas(self._open())
+            self._replicas_differ, self._squares = False, None
+        return self._open()
+
+    def norm_part(self, order: float) -> float:
+        """This shard's contribution to the norm, before `scale`."""
+        values = self.values()
+        if order != 2:
+            return local_norm_part(values, order)
+        if self._squares is None:
+            self._squares = sum_of_powers(values)
+        return float(self._squares)
+
+    def tensor(self, position: int) -> ShardedTensor | None:
+        if position in self.present and position not in self._tensors:
+            self._tensors[position] = self._new_tensor(position)
+        return self._tensors.get(position)
+
+    def take(self, position: int) -> ShardedTensor:
+        """A gradient that outlives this shard without keeping its slab alive."""
+        (tensor := self._new_tensor(position)).piece.move_out()
+        return tensor
+
+    def replace(self, position: int, gradient: Tensor) -> None:
+        self._slab = self._slab or self._allocate(self._weights.master.dtype)
+        self._new_tensor(position).copy_(gradient)
+
+    def drop(self, position: int) -> None:
+        """Sets a gradient to `None`. Someone who kept the old `.grad` keeps its values."""
+        if position in self._tensors:
+            handed_out = weakref.ref(self._tensors.pop(position).piece)
+            if (piece := handed_out()) and not self._half_finished:
+                piece.move_out()
+        self.present.discard(position)
+        self._clear(position)
+
+    def reset(self, position: int, set_to_none: bool) -> None:
+        """What `zero_grad` does."""
+        (self.drop if set_to_none else self._clear)(position)
+
+    def load(self, split: Split, writing: bool) -> Tensor:
+        master, narrow = self._weights.master, self.values().dtype != self._weights.master.dtype
+        if narrow and not writing:
+            return self._open()[split.in_shard].to(master.device, master.dtype).mul_(self.scale)
+        self._make_writable()
+        return self._open()[split.in_shard].to(master.device)
+
+    def store(self, split: Split, values: Tensor | None) -> None:
+        self.present.add(split.position)
+        if values is None:
+            self._clear(split.position)
+            return
+        self.values()
+        self._make_writable()
+        assign(self._open()[split.in_shard], values)
+        self._live.add(split.position)
+        self._squares = None
+
+    def _new_tensor(self, position: int) -> ShardedTensor:
+        master = self._weights.master
+        return ShardedTensor.over(Piece(self._splits[position], self), master.dtype, master.device)
+
+    def _clear(self, position: int) -> None:
+        if position in self._live:
+            self._live.remove(position)
+            self._left_over.add(position)
+            self._squares = None
+        if not self._live:
+            self.scale, self._replicas_differ, self._half_finished = 1.0, False, False
+
+    def _make_writable(self) -> None:
+        """Widens the slab to the master's dtype, and applies the scale."""
+        self._zero_left_overs()
+        if (narrow := self._open()).dtype != self._weights.master.dtype:
+            self._slab = self._allocate(self._weights.master.dtype)
+            self._open().copy_(narrow)
+        if self.scale != 1:
+            self._open().mul_(self.scale)
+            self.scale, self._squares = 1.0, None
+
+    def _zero_left_overs(self) -> None:
+        while self._left_over:
+            self._open()[self._splits[self._left_over.pop()].in_shard].zero_()
+
+    def _allocate(self, dtype: torch.dtype) -> Slab:
+        pin = dtype == self._layout.compute_dtype  # Only then is it copied into straight from the device.
+        return self._tiers.allocate(self.tier, "grads", self._layout.shard_size, dtype, pin)
+
+    def _open(self) -> Tensor:
+        assert self._slab
+        return self._slab.open()
+
+    def _wait(self) -> None:
+        self._backlog.wait(self.busy, "copy")
+        landed, self._landed = self._landed, None
+        if landed:
+            with self._backlog.meter.waiting("copy"):
+                (landed.wait if self.tier == "device" else landed.synchronize)()

@@ -1,0 +1,234 @@
+"""The module that users hold."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial, wraps
+from typing import Any, NoReturn, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from shardoffload.buckets import DeviceLike
+from shardoffload.comm import Ranks, join_default_group
+from shardoffload.memory import Device, open_device
+from shardoffload.memory.host import claim_fair_share_of_cores
+from shardoffload.meter import Meter, StepSummary
+from shardoffload.offload import map_tensors
+from shardoffload.plan import ClassesOrNames, Layout, MemoryReport, Placement, automatic_groups, lay_out, master_dtype
+from shardoffload.sharding.agreement import require_same, require_shardable, together
+from shardoffload.sharding.build import shard_model
+from shardoffload.sharding.clipping import clip
+from shardoffload.sharding.parameter import ShardedParameter
+from shardoffload.sharding.readiness import Readiness
+from shardoffload.sharding.summon import summoned
+
+_COMPUTE_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class ShardedModule(nn.Module):
+    """Shards `module` in place. `ShardedOffloadModel` documents the keywords."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        device: Device | DeviceLike = None,
+        compute_dtype: torch.dtype | None = None,
+        no_split_module_classes: ClassesOrNames | None = None,
+        placement: Placement = Placement(),  # noqa: B008 (it is frozen)
+        process_group: dist.ProcessGroup | None = None,
+        shard_size: int | None = None,
+        shared_memory: bool = True,
+        pin_memory: bool = True,
+        timeout: timedelta = timedelta(minutes=10),
+    ) -> None:
+        super().__init__()
+        if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+            raise ValueError(f"timeout={timeout!r} is not a positive timedelta, such as timedelta(minutes=10).")
+        self._device = _this_ranks_device(device, pin_memory)
+        group = join_default_group(self.device, timeout) if process_group is None else process_group
+        self.ranks = ranks = Ranks(group, self.device, timeout)
+
+        def plan_layout() -> Layout:
+            require_shardable(module)
+            _require_valid(compute_dtype, placement, shard_size, ranks.size)
+            groups = automatic_groups(module, no_split_module_classes)
+            return lay_out(module, groups, compute_dtype, shard_size or ranks.size)
+
+        self.layout = together(ranks, "wrap its model", plan_layout)
+        options = {
+            "device": (self.device.type, self._device.accelerator),
+            "compute_dtype": compute_dtype,
+            "placement": replace(placement, disk_path=placement.disk_path and "..."),  # Paths may differ by host.
+            "shard_size": shard_size,
+            "shared_memory": shared_memory,
+        }
+        require_same(ranks, module, self.layout, options)
+        ranks.split_into_replicas(shard_size or ranks.size)
+        claim_fair_share_of_cores(ranks.on_this_host)
+
+        self.compute_dtype = compute_dtype
+        self._meter = Meter()
+        with torch.inference_mode(False):
+            self._sharded = shard_model(module, self.layout, placement, ranks, self._device, shared_memory, self._meter)
+        self._readiness = Readiness(module, self._sharded.shards)
+        self._sharded.engine.before_forward = self._readiness.check
+        self.module = module
+        self.training = module.training
+
+    @property
+    def device(self) -> torch.device:
+        """Where forward and backward run."""
+        return self._device.torch_device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What they compute in."""
+        dtypes = (bucket.compute_dtype for bucket in self.layout.buckets)
+        return self.compute_dtype or next(dtype for dtype in dtypes if dtype.is_floating_point)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self.module, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("__"):
+                raise
+        attribute = getattr(self.module, name)
+        return wraps(attribute)(partial(self._call, attribute)) if inspect.ismethod(attribute) else attribute
+
+    def _call(self, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        """A method such as `generate` is one region, however often each rank calls the model in it."""
+        args, kwargs = map_tensors(self._as_input, (args, kwargs))
+        outputs: list[Any] = []
+        with self._sharded.engine.calling(outputs):
+            outputs.append(function(*args, **kwargs))
+        return outputs[0]
+
+    def _as_input(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.compute_dtype if tensor.is_floating_point() else None)
+
+    # Training
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clips by the whole model's norm, and returns it. Every rank must call it."""
+        norm = clip(self._sharded.shards, float(max_norm), float(norm_type))
+        return torch.tensor(norm, dtype=master_dtype(self.dtype))
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for shard in self._sharded.shards:
+            for position in list(shard.gradient.present):
+                shard.gradient.reset(position, set_to_none)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Changes nothing: gradients accumulate sharded with or without it."""
+        return nullcontext()
+
+    def join(self) -> AbstractContextManager[None]:
+        """Inside it, ranks may run different numbers of forward passes. They leave it together."""
+        return self.ranks.sequencer.region("join()")
+
+    # Whole weights
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """Call it on every rank. Rank 0 gets whole CPU tensors in their original dtypes, the others `{}`."""
+        copies: dict[int, Any] = {}
+        state = self.state_dict(keep_vars=True)
+        for value in state.values():
+            if id(value) in copies:
+                continue
+            if isinstance(value, ShardedParameter):
+                whole = value.whole()
+                copies[id(value)] = whole.to("cpu", value.shard.layout.dtype) if self.ranks.rank == 0 else None
+            else:
+                copies[id(value)] = value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+        return {original_name(key): copies[id(value)] for key, value in state.items() if self.ranks.rank == 0}
+
+    @contextmanager
+    def summon_full_params(self, module: nn.Module | None = None) -> Iterator[None]:
+        """Whole weights on the CPU, to read or edit, on every rank. Rank 0's edits are kept."""
+        with self._readiness.summoning(), summoned(self.module if module is None else module):
+            yield
+
+    # Reports
+
+    def memory_report(self) -> MemoryReport:
+        held = self._sharded.tiers.held.copy()
+        held["cpu", "buffers"] += self._device.host_pool.nbytes
+        return MemoryReport(dict(self._sharded.plan.planned), dict(+held))
+
+    def step_summary(self) -> StepSummary:
+        """Where this rank's time and bytes went since the last call, or since wrapping."""
+        return self._meter.read()
+
+    @property
+    def planned_traffic(self) -> dict[str, int]:
+        """The bytes of `step_summary` that the plan expects of one forward and backward."""
+        return dict(self._sharded.plan.traffic)
+
+    # The wrapper stays out of names
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return self.module.named_parameters(*args, **kwargs)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        return self.module.named_buffers(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Sharded tensors, fit for another wrapped model's `load_state_dict` but not for a file."""
+        if kwargs.get("prefix"):  # A module around this one loads by path, wrapper included.
+            return super().state_dict(*args, **kwargs)
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `cuda` and `half` end up here. They may only confirm what was chosen at wrapping."""
+        probe = torch.empty(0, dtype=self.dtype, device=self.device)
+        if ((result := fn(probe)).dtype, result.device) != (probe.dtype, probe.device):
+            raise RuntimeError(
+                "A sharded model cannot be moved or cast. Pass `device` and `compute_dtype` when wrapping."
+            )
+        return self
+
+    def save_pretrained(self, *_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError("No single rank holds this model. Call model.export(directory) on every rank.")
+
+    push_to_hub = save_pretrained
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        return next(self.parameters()).__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return next(self.parameters()).__reduce_ex__(protocol)
+
+
+def original_name(key: str) -> str:
+    """A key as it was before `torch.compile` wrapped modules on its path."""
+    return key.replace("_orig_mod.", "")
+
+
+def _this_ranks_device(device: Device | DeviceLike, pin_memory: bool) -> Device:
+    if device in (None, "cuda", torch.device("cuda")) and torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
+        device = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+    opened = open_device(device, pin_memory)
+    if opened.torch_device.type == "cuda":
+        torch.cuda.set_device(opened.torch_device)
+    return opened
+
+
+def _require_valid(compute_dtype: Any, placement: Any, shard_size: Any, size: int) -> None:
+    if compute_dtype not in _COMPUTE_DTYPES:
+        raise ValueError(f"compute_dtype={compute_dtype!r} is not one of {_COMPUTE_DTYPES}.")
+    if not isinstance(placement, Placement):
+        raise TypeError(f"placement={placement!r} is not a Placement, such as Placement(params='device').")
+    if shard_size is not None and (not isinstance(shard_size, int) or shard_size < 1 or size % shard_size):
+        raise ValueError(f"shard_size={shard_size!r} must be a positive divisor of the number of ranks, {size}.")

@@ -1,0 +1,110 @@
+"""Everything that one rank holds of one bucket."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shardoffload.comm import Ranks
+from shardoffload.memory import Slab, Tiers
+from shardoffload.plan import BucketLayout, BucketTiers, Tier
+from shardoffload.sharding.backlog import Backlog
+from shardoffload.sharding.gradient import GradientShard
+from shardoffload.sharding.piece import Piece, Split, assign
+from shardoffload.sharding.tensor import ShardedTensor
+from shardoffload.sharding.weights import WeightShard
+
+
+class Shard:
+    def __init__(
+        self,
+        layout: BucketLayout,
+        placed: BucketTiers,
+        resting: Slab,
+        ranks: Ranks,
+        tiers: Tiers,
+        backlog: Backlog,
+        beside_accelerator: bool,
+    ) -> None:
+        self.layout, self.placed, self.ranks, self.tiers, self.backlog = layout, placed, ranks, tiers, backlog
+        self.splits = [Split(layout, position, ranks, tiers) for position in range(len(layout.members))]
+        self.weights = WeightShard(layout, resting, ranks.sequencer, backlog)
+        self.gradient = GradientShard(self.splits, placed.grads, self.weights, backlog)
+        self.parameters: list[Tensor] = []
+        # Users' hooks by position, and this backward's own gradient, kept apart until they have seen it.
+        self.gradient_hooks: list[OrderedDict[int, Callable]] = [OrderedDict() for _ in layout.members]
+        self.accumulated_hooks: list[OrderedDict[int, Callable]] = [OrderedDict() for _ in layout.members]
+        self._unseen: GradientShard | None = None
+        self._updates_in_background = beside_accelerator and "device" not in (
+            placed.params,
+            placed.grads,
+            placed.optimizer,
+        )
+
+    def landing_place(self) -> GradientShard:
+        """Where backward should put the reduced gradient."""
+        if not (any(self.gradient_hooks) or any(self.accumulated_hooks)):
+            return self.gradient
+        self._unseen = self._unseen or GradientShard(self.splits, self.placed.grads, self.weights, self.backlog)
+        return self._unseen
+
+    @torch.no_grad()
+    def finish_backward(self, failed: bool) -> None:
+        """Shows users' hooks the mean gradient, as the reference's would see it, and accumulates it."""
+        unseen, self._unseen = self._unseen, None
+        if failed:
+            self.gradient.spoil()
+        if failed or not unseen:
+            return
+        for position in sorted(unseen.present, reverse=True):
+            parameter, gradient = self.parameters[position], unseen.take(position)
+            for hook in list(self.gradient_hooks[position].values()):
+                gradient = gradient if (changed := hook(gradient)) is None else changed
+            if parameter.grad is None:
+                parameter.grad = gradient
+            else:
+                parameter.grad.add_(gradient)
+            for hook in list(self.accumulated_hooks[position].values()):
+                hook(parameter)
+
+    def update(self, positions: list[int], job: Callable[[], None]) -> None:
+        """Runs a job that writes the master and recasts it. Beside an accelerator, it returns at once."""
+        self.weights.begin_write(positions)
+        last_read, earlier = self.weights.last_read, self.weights.update
+
+        def run() -> None:
+            if earlier:
+                earlier.result()
+            last_read.synchronize()
+            job()
+
+        if self._updates_in_background:
+            self.weights.update = self.gradient.busy = self.backlog.submit(run)
+        else:
+            with self.backlog.meter.waiting("update"):
+                run()
+
+
+class StateShard:
+    """One kind of optimizer state for a whole shard, on the tier planned for it."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self.slab = shard.tiers.allocate(
+            shard.placed.optimizer, "optimizer", shard.layout.shard_size, shard.weights.master.dtype
+        )
+
+    @property
+    def tier(self) -> Tier:
+        return self.slab.tier
+
+    def tensor(self, position: int) -> ShardedTensor:
+        return ShardedTensor.over(Piece(self._shard.splits[position], self), self.slab.dtype, self.slab.device)
+
+    def load(self, split: Split, writing: bool) -> Tensor:
+        self._shard.weights.wait()
+        return self.slab.open()[split.in_shard]
+
+    def store(self, split: Split, values: Tensor | None) -> None:
+        assign(self.load(split, writing=True), values)

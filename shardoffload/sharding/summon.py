@@ -1,0 +1,54 @@
+"""Whole weights for a while, to read or edit."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from shardoffload import torch_private
+from shardoffload.sharding.parameter import ShardedParameter
+
+
+@contextmanager
+def summoned(module: nn.Module) -> Iterator[None]:
+    """Plain parameters stand in for the sharded ones. Rank 0's values are kept, unless the block raises."""
+    slots = [
+        (parameters, key, parameter)
+        for parameters in map(torch_private.parameter_slots, module.modules())
+        for key, parameter in parameters.items()
+        if isinstance(parameter, ShardedParameter) and parameter.summoned is None
+    ]
+    stand_ins: dict[ShardedParameter, nn.Parameter] = {}
+    try:
+        with torch.inference_mode(False):
+            for parameters, key, parameter in slots:
+                if parameter not in stand_ins:
+                    stand_ins[parameter] = nn.Parameter(parameter.whole().cpu(), parameter.requires_grad)
+                parameters[key] = parameter.summoned = stand_ins[parameter]
+        yield
+        for parameters, key, parameter in slots:
+            if parameters[key] is not parameter.summoned:  # replaced rather than edited
+                stand_ins[parameter] = parameters[key]
+    finally:
+        for parameters, key, parameter in slots:
+            parameters[key], parameter.summoned = parameter, None
+    _write_back(stand_ins)
+
+
+@torch.no_grad()
+def _write_back(stand_ins: dict[ShardedParameter, nn.Parameter]) -> None:
+    if not stand_ins:
+        return
+    ranks = next(iter(stand_ins)).shard.ranks
+    reshaped = [old.piece.split.name for old, new in stand_ins.items() if new is None or new.shape != old.shape]
+    if reshaped := ranks.meet("leave summon_full_params()", reshaped, lambda mine, theirs: mine or theirs):
+        raise RuntimeError(f"'{reshaped[0]}' changed shape, so no edit was kept. Resize a model before wrapping it.")
+    for parameter, stand_in in stand_ins.items():
+        values = stand_in.detach().to(parameter.device, parameter.dtype).contiguous()
+        ranks.broadcast_from_first(values)
+        local = values.view(-1)[parameter.span.start : parameter.span.stop]
+        # Reading alone must not look like a write to a backward that is still to come.
+        changed = not torch.equal(local, parameter.local()) or parameter.position in parameter.shard.weights.unfilled
+        if ranks.meet("keep edited weights", changed, max):
+            parameter.write_local(local)

@@ -1,0 +1,274 @@
+"""A tensor that has the whole shape, and holds one rank's flat range of the values.
+
+Every aten operation on it takes the first of these routes that fits:
+
+    views        make another ShardedTensor over the same piece, and move nothing
+    elementwise  run on the piece, if all operands' pieces line up
+    norms        run on the piece, and combine one number across ranks
+    the rest     gather whole tensors, run plainly, and store back whatever was written
+
+The last two need every rank, and say so if one does not come.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from shardoffload import torch_private
+from shardoffload.offload import map_tensors, tensors_in
+from shardoffload.sharding.norms import global_norm, local_norm_part
+from shardoffload.sharding.piece import Piece, Private
+
+aten = torch.ops.aten
+
+_ALLOCATING = {"clone", "empty_like", "full_like", "ones_like", "zeros_like"}  # how optimizers make state
+_ALSO_ELEMENTWISE = _ALLOCATING | {"_to_copy", "copy_", "fill_", "masked_fill_", "zero_"}
+_LIST_REDUCTIONS = {"_foreach_max", "_foreach_norm", "_foreach_powsum"}
+
+
+class ShardedTensor(Tensor):
+    piece: Piece
+
+    __torch_function__ = torch_private.no_torch_function
+
+    @staticmethod
+    def __new__(cls: Any, piece: Piece, like: Tensor, device: torch.device) -> Any:  # type: ignore[misc]
+        """`like` gives the dtype, and the shape and strides within the whole flat tensor."""
+        tensor = torch_private.make_wrapper(cls, like, device)
+        tensor.piece = piece
+        return tensor
+
+    def __init__(self, *_: Any) -> None: ...
+
+    @classmethod
+    def over(cls, piece: Piece, dtype: torch.dtype, device: torch.device) -> Any:
+        """A tensor in the shape of the piece's parameter."""
+        shape = piece.split.bucket.members[piece.split.position].shape
+        with torch.inference_mode(False):
+            return cls(piece, torch.empty(shape, dtype=dtype, device="meta"), device)
+
+    @property
+    def span(self) -> range:
+        """This rank's range of the flattened tensor."""
+        return self._whole_piece().split.span
+
+    def local(self) -> Tensor:
+        """The values of `span`, flat and usually not copied. Change them only through `write_local`."""
+        return self._whole_piece().load()
+
+    def write_local(self, values: Tensor) -> None:
+        self._whole_piece().store(values.detach())
+
+    def whole(self) -> Tensor:
+        """A plain copy of the whole tensor. Every rank must ask for it."""
+        return self._cut_from(self.piece.gather())
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise RuntimeError(
+                f"'{self.piece.split.name}' is sharded, so its shape, dtype and device are fixed. Resize or cast "
+                "the model before wrapping it, and choose `device` and `compute_dtype` when you do."
+            )
+        if values is not self:
+            self._replace_values(values)
+
+    def _replace_values(self, values: Tensor) -> None:
+        self.detach().copy_(values.detach())
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        split = self.piece.split  # Printing reads no values, so one rank may do it at any time.
+        held = f"elements {split.span.start}:{split.span.stop} of '{split.name}' on rank {split.ranks.rank}"
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, {held})"
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else repr(self)
+
+    def tolist(self) -> Any:
+        return self.whole().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.whole().numpy(force=force)
+        array.flags.writeable = False  # It is a copy, so a write would be lost.
+        return array
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return self.detach().clone()
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise RuntimeError(
+            f"'{self.piece.split.name}' is sharded, and a shard cannot stand for it in a file or in memory. On "
+            "every rank, call model.export(), model.full_state_dict(), save_checkpoint() or summon_full_params()."
+        )
+
+    __reduce_ex__ = data_ptr = untyped_storage = share_memory_ = _refuse
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch_private.without_torch_function():
+            return _route(operation)(operation, args, kwargs or {})
+
+    def _covers_its_piece(self) -> bool:
+        return self.numel() == self.piece.split.numel and self.is_contiguous()
+
+    def _whole_piece(self) -> Piece:
+        if not self._covers_its_piece():
+            raise ValueError("Only a whole tensor has a local range. This is a view of part of one.")
+        return self.piece
+
+    def _cut_from(self, flat: Tensor) -> Tensor:
+        with torch_private.without_torch_function():
+            return flat.as_strided(self.shape, self.stride(), self.storage_offset())
+
+
+@cache
+def _route(operation: Any) -> Callable[[Any, Any, dict], Any]:
+    name = operation.overloadpacket.__name__
+    if torch.Tag.inplace_view in operation.tags or operation is aten.view.dtype:
+        return _unsupported
+    if operation.is_view:
+        return _view
+    if name.startswith("new_"):
+        return lambda operation, args, kwargs: operation(_nothing_like(args[0]), *args[1:], **kwargs)
+    if name == "_amp_foreach_non_finite_check_and_unscale_":
+        return _unscale
+    if name in ("linalg_vector_norm", "_foreach_norm"):
+        return _norm
+    if name.startswith(("_foreach_", "_fused_")) and name not in _LIST_REDUCTIONS and "dropout" not in name:
+        return _elementwise_on_lists
+    if name in _ALSO_ELEMENTWISE or (torch.Tag.pointwise in operation.tags and name != "equal"):
+        return _elementwise
+    return _on_whole_tensors
+
+
+def _unsupported(operation: Any, args: Any, kwargs: dict) -> NoReturn:
+    raise RuntimeError(f"{operation} cannot act on a sharded tensor. Use it inside model.summon_full_params().")
+
+
+def _view(operation: Any, args: Any, kwargs: dict) -> Any:
+    base = args[0]
+    if operation is aten.detach.default:
+        like = base
+    else:
+        flat = torch.empty(base.piece.split.numel, dtype=base.dtype, device="meta")
+        like = operation(base._cut_from(flat), *args[1:], **kwargs)
+    with torch.inference_mode(base.is_inference()):  # A view shares its base's version counter, or lack of one.
+        return map_tensors(lambda view: ShardedTensor(base.piece, view, base.device), like)
+
+
+def _elementwise(operation: Any, args: Any, kwargs: dict) -> Any:
+    operands, written = tensors_in((args, kwargs)), _written(operation, args, kwargs)
+    sharded = [each for each in operands if isinstance(each, ShardedTensor)]
+    if not sharded:
+        return operation(*args, **kwargs)
+    name, first = operation.overloadpacket.__name__, sharded[0]
+    split = first.piece.split
+    lined_up = all(
+        each._covers_its_piece() and each.shape == first.shape and each.piece.split.cuts == split.cuts
+        for each in sharded
+    )
+    if written:
+        stays_sharded = all(isinstance(each, ShardedTensor) for each in written)
+    else:  # A plain or differentiable operand may differ from rank to rank, and so may the result.
+        recorded = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+        stays_sharded = len(sharded) == len(operands) and (name.endswith("_like") or not recorded)
+    if not (lined_up and stays_sharded):
+        return _on_whole_tensors(operation, args, kwargs)
+    if name in ("zero_", "_foreach_zero_"):
+        first.piece.store(None)
+        return args[0] if name == "zero_" else None
+
+    pieces = {id(each): each.piece.load(writing=True) for each in written}
+
+    def local(operand: Tensor) -> Tensor:
+        if isinstance(operand, ShardedTensor):
+            return pieces[id(operand)] if id(operand) in pieces else operand.piece.load()
+        return operand.expand(first.shape).reshape(-1)[split.span.start : split.span.stop] if operand.ndim else operand
+
+    result = operation(*map_tensors(local, args), **map_tensors(local, kwargs))
+    for each in written:
+        each.piece.store(pieces[id(each)])
+    if written:
+        return map_tensors(lambda _: written[0], result)
+    return map_tensors(lambda values: _adopt(values, first, lasting=name in _ALLOCATING), result)
+
+
+def _adopt(values: Tensor, like: ShardedTensor, lasting: bool) -> ShardedTensor:
+    split = like.piece.split
+    home = Private(values, "device" if like.piece.home.tier == "device" else "cpu")
+    if lasting:
+        split.tiers.require_room(home.tier, "optimizer", values.nbytes)
+        split.tiers.charge(home, home.tier, "optimizer", values.nbytes)
+    return ShardedTensor(Piece(split, home), torch.empty(like.shape, dtype=values.dtype, device="meta"), values.device)
+
+
+def _elementwise_on_lists(operation: Any, args: Any, kwargs: dict) -> Any:
+    results = [_elementwise(operation, column, kwargs) for column in _columns(args)]
+    return None if results[0] is None else [tensor for result in results for tensor in result]
+
+
+def _columns(args: Any) -> Iterator[list[Any]]:
+    """The arguments of a list operation, one tensor at a time, so that only one is ever loaded."""
+    for at in range(len(args[0])):
+        yield [each[at : at + 1] if isinstance(each, list) else each for each in args]
+
+
+def _norm(operation: Any, args: Any, kwargs: dict) -> Any:
+    if isinstance(args[0], list):
+        return [torch.linalg.vector_norm(each, *args[1:2], dtype=kwargs.get("dtype")) for each in args[0]]
+    tensor, order, dimensions, keep_dimensions = (*args, *(2, None, False)[len(args) - 1 :])
+    if dimensions or keep_dimensions or order <= 0 or "out" in kwargs or not tensor._covers_its_piece():
+        return _on_whole_tensors(operation, args, kwargs)
+    split = tensor.piece.split
+    norm = global_norm(split.ranks, f"take the norm of '{split.name}'", [local_norm_part(tensor.local(), order)], order)
+    return torch.tensor(norm, dtype=kwargs.get("dtype") or tensor.dtype, device=tensor.device)
+
+
+def _unscale(operation: Any, args: Any, kwargs: dict) -> None:
+    gradients, found_inf, inverse_scale = args
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # The stock scaler copies both scalars to the host without waiting.
+    for gradient in gradients:
+        if isinstance(gradient, ShardedTensor):
+            operation([values := gradient.piece.load(writing=True)], found_inf, inverse_scale)
+            gradient.piece.store(values)
+            ranks = gradient.piece.split.ranks
+        else:
+            operation([gradient], found_inf, inverse_scale)
+    found_inf.fill_(ranks.maximum("check for overflow", found_inf.item()))
+
+
+def _on_whole_tensors(operation: Any, args: Any, kwargs: dict) -> Any:
+    flats: dict[Piece, Tensor] = {}
+
+    def whole(operand: Tensor) -> Tensor:
+        if not isinstance(operand, ShardedTensor):
+            return operand
+        if operand.piece not in flats:
+            flats[operand.piece] = operand.piece.gather()
+        return operand._cut_from(flats[operand.piece])
+
+    result = operation(*map_tensors(whole, args), **map_tensors(whole, kwargs))
+    written = _written(operation, args, kwargs)
+    for piece in (each.piece for each in written if isinstance(each, ShardedTensor)):
+        piece.store(flats[piece][piece.split.span.start : piece.split.span.stop])
+    return written[0] if written and isinstance(result, Tensor) else result
+
+
+def _written(operation: Any, args: Any, kwargs: dict) -> list[Any]:
+    arguments = _written_arguments(operation)
+    return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in arguments])
+
+
+_written_arguments = cache(torch_private.written_arguments)
+
+
+def _nothing_like(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device)

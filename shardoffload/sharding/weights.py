@@ -1,0 +1,72 @@
+"""One rank's shard of one bucket's weights."""
+
+from collections.abc import Iterable
+from concurrent.futures import Future
+
+import torch
+from torch import Tensor
+
+from shardoffload.comm import Sequencer
+from shardoffload.memory import Event, Slab, Tiers
+from shardoffload.offload.loan import WRITTEN_IN_A_PASS
+from shardoffload.plan import BucketLayout, BucketTiers, Tier, master_dtype
+from shardoffload.sharding.backlog import Backlog
+from shardoffload.sharding.piece import Split, assign
+
+
+class WeightShard:
+    """`resting` is what gets gathered. Optimizers write `master`, which is the same slab if it can be."""
+
+    def __init__(self, layout: BucketLayout, resting: Slab, sequencer: Sequencer, backlog: Backlog) -> None:
+        self.resting = self.master = resting
+        self.stamps = [torch.empty(0) for _ in layout.members]
+        self.unfilled: set[int] = set()  # positions that were built on the meta device, and not yet loaded
+        self.update: Future | None = None
+        self.last_read = Event()
+        self._layout = layout
+        self._sequencer = sequencer
+        self._backlog = backlog
+        self._resting_is_stale = False
+
+    @property
+    def tier(self) -> Tier:
+        return self.master.tier
+
+    def allocate_master(self, placed: BucketTiers, tiers: Tiers) -> None:
+        """Called when a member first becomes trainable."""
+        dtype = master_dtype(self._layout.dtype)
+        apart = (self.resting.tier == "device") != (placed.optimizer == "device")
+        if self.master is self.resting and (apart or self.resting.dtype != dtype):
+            self.master = tiers.allocate(placed.optimizer, "masters", self._layout.shard_size, dtype)
+            if not self._layout.trainable:  # Otherwise nothing has been loaded yet.
+                self.master.open().copy_(self.resting.open())
+
+    def wait(self) -> None:
+        self._backlog.wait(self.update, "update")
+
+    def publish(self) -> None:
+        """Recasts what was written to the master."""
+        if self._resting_is_stale:
+            self.wait()
+            self.last_read.synchronize()
+            self.resting.open().copy_(self.master.open())
+            self._resting_is_stale = False
+
+    def begin_write(self, positions: Iterable[int]) -> None:
+        """Makes a backward that still needs the old values raise, as it would on a plain model."""
+        stamps = [self.stamps[position] for position in positions]
+        if self._sequencer.phases:
+            raise RuntimeError(f"A weight beside '{self._layout.members[0].name}' {WRITTEN_IN_A_PASS}")
+        torch.autograd.graph.increment_version(stamps)
+
+    def load(self, split: Split, writing: bool) -> Tensor:
+        if writing:
+            self.begin_write([split.position])
+            self.last_read.synchronize()
+        self.wait()
+        return self.master.open()[split.in_shard]
+
+    def store(self, split: Split, values: Tensor | None) -> None:
+        assign(self.load(split, writing=True), values)
+        self._resting_is_stale = self.master is not self.resting
+        self.unfilled.discard(split.position)

@@ -1,0 +1,74 @@
+"""What we need from torch that is private or differs between releases. Tests pin each item."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+# Renamed in torch 2.13.
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+fused_adamw = torch._fused_adamw_
+never_compile = torch._disable_dynamo  # Unlike torch.compiler.disable, it does not import the compiler.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+profiling = torch.autograd._profiler_enabled
+will_run_in_this_backward = torch._C._will_engine_execute_node
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def call_when_backward_ends(callback: Callable[[], None]) -> None:
+    """If backward raises, the callback is dropped without being called."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks_are_active() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def version(tensor: Tensor) -> int:
+    """How often a tensor, or a view of it, has been written in place."""
+    return tensor._version
+
+
+def sharing_version(stamp: Tensor, data: Tensor) -> Tensor:
+    """`data` under the version counter of `stamp`, so that a write to either shows in both."""
+    tensor = stamp.detach()
+    tensor.data = data
+    return tensor
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    """Where a module keeps its own parameters. Plain tensors may stand in for them here."""
+    return module._parameters
+
+
+def make_wrapper(cls: Any, like: Tensor, device: torch.device) -> Any:
+    """A tensor with the geometry and dtype of `like`, and no memory of its own."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Gives `tensor` the class and contents of `other`, so that every reference to it follows."""
+    tensor.__class__ = other.__class__
+    torch._C._swap_tensor_impl(tensor, other)
+
+
+def user_hooks(parameter: Tensor) -> tuple[list[Callable], list[Callable]]:
+    """The gradient hooks and the post-accumulation hooks that a plain parameter has."""
+    before, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    return list((before or {}).values()), list((after or {}).values())
+
+
+def written_arguments(operation: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that an aten operation writes."""
+    arguments = enumerate(operation._schema.arguments)
+    return [(at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write]
