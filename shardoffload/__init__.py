@@ -1,7 +1,8 @@
 """Train PyTorch models too big for their accelerators: sharded over ranks, offloaded to the host."""
 
 from shardoffload.buckets import Bucket, GradBucket, ParamBucket
-from shardoffload.errors import MemoryBudgetError, NonFiniteGradientError, RankError
+from shardoffload.checkpoint import load_checkpoint, save_checkpoint, wait_for_save
+from shardoffload.errors import CheckpointError, MemoryBudgetError, NonFiniteGradientError, RankError
 from shardoffload.model import ShardedOffloadModel
 from shardoffload.optim import AdamW, GradScaler
 from shardoffload.plan import Placement
@@ -9,6 +10,7 @@ from shardoffload.plan import Placement
 __all__ = [
     "AdamW",
     "Bucket",
+    "CheckpointError",
     "GradBucket",
     "GradScaler",
     "MemoryBudgetError",
@@ -17,4 +19,7 @@ __all__ = [
     "Placement",
     "RankError",
     "ShardedOffloadModel",
+    "load_checkpoint",
+    "save_checkpoint",
+    "wait_for_save",
 ]

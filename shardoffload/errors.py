@@ -11,3 +11,7 @@ class MemoryBudgetError(MemoryError):
 
 class NonFiniteGradientError(FloatingPointError):
     """A gradient holds inf or NaN, so the step was refused on every rank."""
+
+
+class CheckpointError(RuntimeError):
+    """A save, load or export failed. Whatever checkpoint was on the disk before is still there."""

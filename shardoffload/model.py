@@ -1,5 +1,16 @@
 """The public wrapper."""
 
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from torch import nn
+
+from shardoffload.checkpoint.export import Export, export_model
 from shardoffload.sharding import ShardedModule
 
 
@@ -21,3 +32,39 @@ class ShardedOffloadModel(ShardedModule):
         pin_memory: pin the host memory that a GPU copies from and to.
         timeout: how long a live rank may be waited for.
     """
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_path: str | os.PathLike[str],
+        model_class: Any = None,
+        prepare: Callable[[Any], nn.Module | None] | None = None,
+        **keywords: Any,
+    ) -> Self:
+        """Streams a transformers checkpoint into the shards, so that no rank holds the whole model.
+
+        As with transformers' own loader, the model is in evaluation mode: call `train()` to train it.
+
+        Args:
+            name_or_path: a model on the Hub, or a folder.
+            model_class: a transformers class, such as `AutoModelForCausalLM`. Default: the one in the config.
+            prepare: called with the module before its weights are read, to add adapters or freeze parts.
+                It returns the module to wrap, or `None` if it changed the module in place.
+            keywords: those of this class. The rest, such as `dtype` and `revision`, go to transformers.
+        """
+        from shardoffload.integrations import pretrained  # transformers is optional.
+
+        own = {name: keywords.pop(name) for name in inspect.signature(cls).parameters if name in keywords}
+        return pretrained.load_sharded(partial(cls, **own), name_or_path, model_class, prepare, **keywords)
+
+    def export(self, directory: str | os.PathLike[str]) -> None:
+        """Writes whole weights as safetensors, in their original dtypes. Call it on every rank.
+
+        A transformers model gets a folder that its `from_pretrained` opens, and a PEFT model only its adapters.
+        """
+        arrange: Callable[[Any], Export] = Export.plain
+        if hasattr(self.module, "save_pretrained") and "transformers" in sys.modules:
+            from shardoffload.integrations import pretrained
+
+            arrange = partial(pretrained.arrange_export, self.module)
+        export_model(self, Path(directory), arrange)

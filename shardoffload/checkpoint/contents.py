@@ -1,0 +1,130 @@
+"""Turns a run's state into JSON for the manifest and flat pieces for this rank's file."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardoffload.checkpoint.files import DTYPE_NAMES, Source, checksum, raw
+from shardoffload.checkpoint.state import ModelState, Parameter, fingerprint, fingerprint_share, random_state
+from shardoffload.checkpoint.values import encode
+from shardoffload.sharding import ShardedModule, ShardedTensor
+
+# Bounds what is staged from a device at once, and what a reader must check beyond its own range.
+PIECE_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Piece:
+    key: str
+    span: range
+
+    def __str__(self) -> str:
+        return f"{self.key}[{self.span.start}:{self.span.stop}]"
+
+
+class Contents:
+    def __init__(self, model: ShardedModule) -> None:
+        self._model, self._ranks = model, model.ranks
+        self._first_replica = model.ranks.first_of_replica == 0
+        self._tensors: dict[str, Tensor] = {}
+        self._pieces: dict[Piece, Source] = {}
+        self._fingerprint_shares: dict[str, int] = {}
+
+    def collect(self, optimizers: list[Optimizer], extra: Any, frozen: bool) -> dict[str, Any]:
+        """Returns this rank's announcement: what the others need to know of its state."""
+        state = ModelState(self._model)
+        state.require_values()
+        self._common: dict[str, Any] = {
+            "architecture": state.architecture(),
+            "parameters": {name: self._parameter(name, each, frozen) for name, each in state.parameters.items()},
+            "optimizers": [self._optimizer(f"optimizers/{at}", each, state) for at, each in enumerate(optimizers)],
+        }
+        own = {
+            "buffers": {key: encode(each, f"buffers/{key}", self._store) for key, each in state.buffers.items()},
+            "random": encode(random_state(self._model.device), "random", self._store),
+            "extra": encode(extra, "extra", self._store),
+        }
+        plain = [key for key, tensor in self._tensors.items() if not isinstance(tensor, ShardedTensor)]
+        return {"own": own, "plain": plain, "fingerprint_shares": self._fingerprint_shares}
+
+    def manifest(self, announcements: list[dict[str, Any]]) -> dict[str, Any]:
+        """All of it but where the tensors are, which is known once they are written."""
+        for name in self._fingerprint_shares:
+            shares = (each["fingerprint_shares"].get(name, 0) for each in announcements)
+            self._common["parameters"][name]["fingerprint"] = fingerprint(shares)
+        return {**self._common, "ranks": [each["own"] for each in announcements]}
+
+    def tensors(self) -> dict[str, Any]:
+        return {
+            key: {
+                "dtype": DTYPE_NAMES[each.dtype],
+                "shape": list(each.shape),
+                "sharded": isinstance(each, ShardedTensor),
+            }
+            for key, each in self._tensors.items()
+        }
+
+    def pieces(self, announcements: list[dict[str, Any]]) -> dict[Piece, Source]:
+        """This rank's to write. What several ranks hold is written by the first of them."""
+        taken = {key for each in announcements[: self._ranks.rank] for key in each["plain"]}
+        return {piece: source for piece, source in self._pieces.items() if piece.key not in taken}
+
+    def _parameter(self, name: str, parameter: Parameter, frozen: bool) -> dict[str, Any]:
+        tensor = parameter.tensor
+        entry = {"names": parameter.names, "shape": list(tensor.shape), "dtype": DTYPE_NAMES[parameter.dtype]}
+        if frozen or tensor.requires_grad:
+            return {**entry, "tensor": self._store(f"parameters/{name}", tensor)}
+        share = fingerprint_share(tensor.local(), tensor.span.start) if self._first_replica else 0
+        self._fingerprint_shares[name] = share
+        self._ranks.report_progress()
+        return entry
+
+    def _optimizer(self, where: str, optimizer: Optimizer, model: ModelState) -> dict[str, Any]:
+        packed = optimizer.state_dict()
+        groups, state = [], {}
+        for names, group in zip(model.groups(optimizer), packed["param_groups"], strict=True):
+            options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            groups.append({"parameters": list(names), "options": encode(options, f"{where}/options", self._store)})
+            for name, index in zip(names, group["params"], strict=True):
+                if index in packed["state"]:
+                    state[name] = encode(packed["state"][index], f"{where}/{name}", self._store)
+        # Some optimizers keep state that belongs to no parameter.
+        indices = {index for group in packed["param_groups"] for index in group["params"]}
+        rest = {key: value for key, value in packed.items() if key != "param_groups"}
+        rest["state"] = {key: value for key, value in packed["state"].items() if key not in indices}
+        return {
+            "class": type(optimizer).__name__,
+            "groups": groups,
+            "state": state,
+            "rest": encode(rest, where, self._store),
+        }
+
+    def _store(self, where: str, tensor: Tensor) -> str:
+        if isinstance(tensor, ShardedTensor):
+            key = where if where not in self._tensors else f"{where}#{len(self._tensors)}"
+        else:  # Named by its contents, so that ranks can tell whether they hold the same.
+            identity = f"{tensor.dtype} {tensor.shape} {checksum(raw(tensor))}"
+            key = f"{where}#{checksum(identity.encode())}"
+        self._tensors[key] = tensor
+        if self._first_replica or not isinstance(tensor, ShardedTensor):
+            self._pieces.update(_cut(key, tensor))
+        return key
+
+
+def _cut(key: str, tensor: Tensor) -> Iterator[tuple[Piece, Source]]:
+    if isinstance(tensor, ShardedTensor):
+        held, flat = tensor.span, tensor.local
+    else:
+        held, flat = range(tensor.numel()), tensor.detach().reshape(-1).detach
+    length = PIECE_BYTES // tensor.dtype.itemsize
+
+    def read(at: int) -> Tensor:
+        return flat()[at : at + length]
+
+    for at in range(0, len(held), length):
+        span = held[at : at + length]
+        yield Piece(key, span), Source((len(span),), tensor.dtype, partial(read, at))

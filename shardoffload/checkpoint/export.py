@@ -1,0 +1,147 @@
+"""Whole weights in ordinary safetensors files, with one tensor in memory at a time."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from shardoffload.checkpoint.files import DTYPES, Source, make_folder, sync, write_safetensors
+from shardoffload.checkpoint.reader import Checkpoint
+from shardoffload.checkpoint.state import ModelState
+from shardoffload.checkpoint.task import Task
+from shardoffload.errors import CheckpointError
+from shardoffload.sharding import ShardedModule
+
+MAX_FILE_BYTES = 5 * 10**9
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
+
+# By their keys in the module's state_dict. Tied weights are one object under several keys.
+Weights = Mapping[str, Source]
+
+
+@dataclass(frozen=True)
+class Export:
+    """The contents of an exported folder. A file named `WEIGHTS` is split when it is large."""
+
+    files: Mapping[str, Weights]
+    write_configs: Callable[[Path], None] = lambda folder: None
+
+    @classmethod
+    def plain(cls, weights: Weights) -> "Export":
+        return cls({WEIGHTS: weights})
+
+    def write(self, directory: Path) -> None:
+        """An earlier export stays until this one is on the disk, and other files are left alone."""
+        staging = directory / ".unfinished-export"
+        shutil.rmtree(staging, ignore_errors=True)
+        make_folder(staging)
+        try:
+            self.write_configs(staging)
+            for name, weights in self.files.items():
+                make_folder((staging / name).parent)
+                (_write_split if name == WEIGHTS else write_safetensors)(staging / name, weights)
+            _move_in(staging, directory)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _write_split(path: Path, weights: Weights) -> None:
+    parts: list[dict[str, Source]] = [{}]
+    filled = 0
+    for key, source in weights.items():
+        if parts[-1] and filled + source.nbytes > MAX_FILE_BYTES:
+            parts.append({})
+            filled = 0
+        parts[-1][key] = source
+        filled += source.nbytes
+    if len(parts) == 1:
+        write_safetensors(path, weights)
+        return
+    files = {f"model-{at:05}-of-{len(parts):05}.safetensors": part for at, part in enumerate(parts, 1)}
+    for name, part in files.items():
+        write_safetensors(path.with_name(name), part)
+    index = {
+        "metadata": {"total_size": sum(source.nbytes for source in weights.values())},
+        "weight_map": {key: name for name, part in files.items() for key in part},
+    }
+    path.with_name(INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _move_in(staging: Path, directory: Path) -> None:
+    files = [path for path in staging.rglob("*") if path.is_file()]
+    for path in files:
+        sync(path)
+    # The old index goes first and the new one comes last, so no index ever names a mix of two exports.
+    if any(_WEIGHT_FILE.fullmatch(path.name) for path in files):
+        (directory / INDEX).unlink(missing_ok=True)
+        for old in list(directory.iterdir()):
+            if _WEIGHT_FILE.fullmatch(old.name) and not (staging / old.name).exists():
+                old.unlink()
+    for path in sorted(files, key=lambda path: path.name == INDEX):
+        target = directory / path.relative_to(staging)
+        make_folder(target.parent)
+        sync(path.replace(target).parent)
+
+
+def export_model(model: ShardedModule, directory: Path, arrange: Callable[[Weights], Export]) -> None:
+    """Rank 0 writes, and calls for each weight as it comes to it. The others help to gather until told."""
+    ranks, state = model.ranks, ModelState(model)
+    task = Task(ranks, "export the model", directory)
+    latest: dict[str, Tensor] = {}  # A fused weight may be written as many slices.
+
+    def gather(name: str) -> Tensor:
+        if name not in latest:
+            latest.clear()
+            ranks.gather(task.purpose, name)
+            latest[name] = state.parameters[name].tensor.whole().to("cpu", state.parameters[name].dtype)
+        return latest[name]
+
+    def lead(export: Export) -> None:
+        try:
+            export.write(directory)
+        finally:
+            ranks.gather(task.purpose, None)
+
+    def follow() -> None:
+        while (name := ranks.gather(task.purpose, None)[0]) is not None:
+            state.parameters[name].tensor.whole()
+
+    weights = {key: Source.of(value) for key, value in state.buffers.items() if isinstance(value, Tensor)}
+    for name, parameter in state.parameters.items():
+        source = Source(tuple(parameter.tensor.shape), parameter.dtype, partial(gather, name))
+        weights |= dict.fromkeys(parameter.names, source)
+    task.step(state.require_values)
+    with torch.no_grad():
+        export = arrange(weights)
+        task.step(follow if ranks.rank else partial(lead, export))
+
+
+def saved_weights(checkpoint: Checkpoint) -> Weights:
+    """A checkpoint's weights and rank 0's buffers, in the dtypes that the model had before wrapping."""
+
+    def read(name: str, key: str | None, dtype: torch.dtype) -> Tensor:
+        if key is None:
+            raise CheckpointError(
+                f"{checkpoint.folder} was saved with frozen=False, and lacks {name}. Load it into the model "
+                "that it was trained from, and call model.export()."
+            )
+        return checkpoint.read(key).to(dtype)
+
+    weights = {}
+    for name, node in checkpoint.manifest["ranks"][0]["buffers"].items():
+        if isinstance(node, dict) and (key := node.get("tensor")):
+            weights[name] = Source(checkpoint.shape(key), checkpoint.dtype(key), partial(checkpoint.read, key))
+    for name, saved in checkpoint.manifest["parameters"].items():
+        dtype = DTYPES[saved["dtype"]]
+        source = Source(tuple(saved["shape"]), dtype, partial(read, name, saved.get("tensor"), dtype))
+        weights |= dict.fromkeys(saved["names"], source)
+    return weights

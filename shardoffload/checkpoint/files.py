@@ -1,0 +1,147 @@
+"""Writes safetensors one tensor at a time, and maps ranges of files to read them back."""
+
+import errno
+import json
+import math
+import mmap
+import os
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+from xxhash import xxh3_64_hexdigest as checksum
+
+from shardoffload.errors import CheckpointError
+
+# By their names in safetensors.
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_WRITEBACK_BYTES = 2**23
+_MADV_POPULATE_READ = 22
+
+
+@dataclass(frozen=True)
+class Source:
+    """A tensor that is fetched only when its turn comes."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Source":
+        return cls(tuple(tensor.shape), tensor.dtype, lambda: tensor)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def raw(tensor: Tensor) -> memoryview:
+    """A tensor's bytes, with no copy if it is contiguous and on the host."""
+    flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def write_safetensors(
+    path: Path, sources: Mapping[str, Source], progress: Callable[[], None] = lambda: None, **metadata: str
+) -> dict[str, Any]:
+    """Writes a new file durably. Returns its size, its header's checksum, and each tensor's with its offset."""
+    # Widest first leaves every tensor aligned, without the gaps that the format forbids.
+    sources = dict(sorted(sources.items(), key=lambda item: -item[1].dtype.itemsize))
+    header = _header(sources, metadata)
+    placed, flushed = {}, 0
+    with new_file(path) as file:
+        size = file.write(header)
+        for key, source in sources.items():
+            data = raw(source.read().to(source.dtype))
+            placed[key] = {"offset": size, "checksum": checksum(data)}
+            size += file.write(data)
+            del data  # Or two tensors would be alive during the next read.
+            if size - flushed >= _WRITEBACK_BYTES:  # The disk starts now, and not at the final sync.
+                os.posix_fadvise(file.fileno(), flushed, size - flushed, os.POSIX_FADV_DONTNEED)
+                flushed = size
+                progress()
+    return {"size": size, "header": {"size": len(header), "checksum": checksum(header)}, "tensors": placed}
+
+
+def _header(sources: Mapping[str, Source], metadata: dict[str, str]) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    offset = 0
+    for key, source in sources.items():
+        extent = [offset, offset := offset + source.nbytes]
+        entries[key] = {"dtype": DTYPE_NAMES[source.dtype], "shape": source.shape, "data_offsets": extent}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that did not exist, and whose contents are on the disk when the block ends."""
+    with path.open("xb") as file:
+        yield file
+        file.flush()
+        sync(path)
+
+
+def sync(path: Path) -> None:
+    """Makes a file's contents, or a folder's entries, survive a loss of power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    created = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in created:
+        sync(each.parent)
+
+
+def open_regular(path: Path) -> BinaryIO:
+    """Opens a file for reading, unless it is a link, which could lead anywhere, or a pipe, which could hang."""
+    try:
+        if not stat.S_ISREG(path.lstat().st_mode):
+            raise CheckpointError(f"{path} is a link or a special file. Copy the file itself into the folder.")
+        return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW))
+    except (FileNotFoundError, NotADirectoryError):
+        raise CheckpointError(f"{path} is missing. Restore it, or use another checkpoint.") from None
+
+
+def map_range(path: Path, offset: int, nbytes: int) -> Tensor:
+    """Bytes of a file, read where the page cache holds them. They leave the process with the tensor."""
+    skipped = offset % mmap.ALLOCATIONGRANULARITY
+    with open_regular(path) as file:
+        pages = mmap.mmap(file.fileno(), skipped + nbytes, access=mmap.ACCESS_COPY, offset=offset - skipped)
+    try:
+        pages.madvise(_MADV_POPULATE_READ)  # A failing disk raises here, where a page fault would kill us.
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Linux before 5.14
+            raise CheckpointError(f"{path} cannot be read ({error}). Check the disk.") from error
+    return torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)

@@ -1,0 +1,79 @@
+"""A checkpoint on disk, as one process sees it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardoffload.checkpoint.files import DTYPES, checksum, map_range, open_regular, raw
+from shardoffload.checkpoint.manifest import MANIFEST, OWN_FILE, first_incomplete, read_manifest
+from shardoffload.errors import CheckpointError
+
+Piece = dict[str, Any]
+
+
+class Checkpoint:
+    """Reads any flat range of any tensor, however the ranks that saved it had cut it up."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.folder = Path(path)
+        self.manifest = read_manifest(self.folder)
+        self.files: dict[str, Any] = self.manifest["files"]
+        self.tensors: dict[str, Any] = self.manifest["tensors"]
+        if key := first_incomplete(self.tensors):
+            raise self._unsound(MANIFEST, f"does not cover all of {key}")
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return tuple(self.tensors[key]["shape"])
+
+    def dtype(self, key: str) -> torch.dtype:
+        return DTYPES[self.tensors[key]["dtype"]]
+
+    def verify_file(self, name: str) -> None:
+        """Checks that a file is there, whole and from this save, by its size and header alone."""
+        expected = self.files[name]
+        with open_regular(self._path(name)) as file:
+            if (size := os.fstat(file.fileno()).st_size) != expected["size"]:
+                raise self._unsound(name, f"is truncated or replaced: it has {size} bytes, not {expected['size']}")
+            if checksum(file.read(expected["header"]["size"])) != expected["header"]["checksum"]:
+                raise self._unsound(name, "is from another save, or its header is damaged")
+
+    def verify(self, key: str, span: range | None = None) -> None:
+        """Checks the pieces that hold a range of a tensor, or all of it."""
+        for piece, values in self._pieces(key, span):
+            if checksum(raw(values)) != piece["checksum"]:
+                raise self._unsound(piece["file"], f"is damaged where it holds {key}")
+
+    def read_into(self, destination: Tensor, key: str, span: range) -> None:
+        for piece, values in self._pieces(key, span):
+            start, stop = max(piece["start"], span.start), min(piece["stop"], span.stop)
+            wanted = values[start - piece["start"] : stop - piece["start"]]
+            destination[start - span.start : stop - span.start].copy_(wanted)
+
+    def read(self, key: str) -> Tensor:
+        """A whole tensor, verified."""
+        self.verify(key)
+        whole = torch.empty(self.shape(key), dtype=self.dtype(key), device="cpu")
+        self.read_into(whole.view(-1), key, range(whole.numel()))
+        return whole
+
+    def _pieces(self, key: str, span: range | None) -> Iterator[tuple[Piece, Tensor]]:
+        dtype = self.dtype(key)
+        for piece in self.tensors[key]["pieces"]:
+            if span is None or max(piece["start"], span.start) < min(piece["stop"], span.stop):
+                nbytes = (piece["stop"] - piece["start"]) * dtype.itemsize
+                try:
+                    yield piece, map_range(self._path(piece["file"]), piece["offset"], nbytes).view(dtype)
+                except ValueError:
+                    raise self._unsound(piece["file"], f"is truncated where it held {key}") from None
+
+    def _path(self, name: str) -> Path:
+        if not OWN_FILE.fullmatch(name):
+            raise self._unsound(MANIFEST, f"names {name!r}, which is not a file of a checkpoint")
+        return self.folder / name
+
+    def _unsound(self, name: str, fault: str) -> CheckpointError:
+        return CheckpointError(f"{self.folder / name} {fault}. Restore it, or use another checkpoint.")

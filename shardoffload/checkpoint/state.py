@@ -1,0 +1,119 @@
+"""Where a training run keeps what a checkpoint must hold."""
+
+import json
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardoffload.errors import CheckpointError
+from shardoffload.sharding import ShardedModule, ShardedParameter
+from shardoffload.sharding.module import original_name
+
+Optimizers = Optimizer | Iterable[Optimizer] | None
+
+_FINGERPRINT_BLOCK = 2**16
+
+
+@dataclass(frozen=True)
+class Parameter:
+    tensor: ShardedParameter
+    names: tuple[str, ...]  # several if it is tied
+    dtype: torch.dtype  # as the model had it before wrapping
+
+
+class ModelState:
+    """A model's tensors under the names that they had before any `torch.compile`."""
+
+    def __init__(self, model: ShardedModule) -> None:
+        self.module = model.module
+        # What remains is persistent buffers, and whatever modules return from get_extra_state().
+        self.buffers = {original_name(key): each for key, each in model.state_dict(keep_vars=True).items()}
+        tensors = {original_name(key): each for key, each in model.named_parameters(remove_duplicate=False)}
+        self.parameters: dict[str, Parameter] = {}
+        for bucket in model.layout.buckets:
+            for member in bucket.members:
+                names = tuple(map(original_name, member.names))
+                if not isinstance(tensor := tensors.get(names[0]), ShardedParameter):
+                    raise CheckpointError(f"{names[0]} is not sharded now. Leave summon_full_params() first.")
+                self.parameters[names[0]] = Parameter(tensor, names, bucket.dtype)
+        for name in tensors:
+            self.buffers.pop(name, None)
+
+    def require_values(self) -> None:
+        for name, parameter in self.parameters.items():
+            if parameter.tensor.position in parameter.tensor.shard.weights.unfilled:
+                raise CheckpointError(f"{name} was built on the meta device and has no values. Load it first.")
+
+    def groups(self, optimizer: Optimizer) -> list[dict[str, Tensor]]:
+        """Each group's parameters by name. One from outside the model goes by its position."""
+        names = {id(parameter.tensor): name for name, parameter in self.parameters.items()}
+        return [
+            {names.get(id(each), f"#{number}.{at}"): each for at, each in enumerate(group["params"])}
+            for number, group in enumerate(optimizer.param_groups)
+        ]
+
+    def architecture(self) -> str | None:
+        """Enough about a transformers or PEFT model to export it later from the checkpoint alone."""
+        module: Any = self.module
+        base = module.get_base_model() if hasattr(module, "get_base_model") else module
+        if not hasattr(getattr(base, "config", None), "model_type") or not hasattr(base, "save_pretrained"):
+            return None
+        generation = getattr(base, "generation_config", None)
+        described = {
+            "class": type(base).__name__,
+            "config": base.config.to_dict(),
+            "generation_config": generation and generation.to_diff_dict(),
+            "adapters": {name: each.to_dict() for name, each in getattr(module, "peft_config", {}).items()},
+            "peft_wrapper": base is not module,
+        }
+        return json.dumps(described, default=lambda value: sorted(value) if isinstance(value, set) else str(value))
+
+
+def unwrap_model(model: Any) -> ShardedModule:
+    if not isinstance(model, ShardedModule):
+        raise TypeError(f"Checkpoints are of a ShardedOffloadModel, not a {type(model).__name__}. Pass the wrapper.")
+    return model
+
+
+def unwrap_optimizers(optimizers: Optimizers) -> list[Optimizer]:
+    """A list of the optimizers, without the wrappers that Accelerate and Lightning put on them."""
+    listed = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers or ())
+    return [getattr(each, "optimizer", each) for each in listed]
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    version, words, gaussian = random.getstate()
+    state = {"python": (version, np.array(words, np.uint32), gaussian), "numpy": np.random.get_state(legacy=False)}
+    on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    return {**state, "torch": torch.get_rng_state(), **on_gpu}
+
+
+def set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    version, words, gaussian = state["python"]
+    random.setstate((version, tuple(words.tolist()), gaussian))
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and device.type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"], device)
+
+
+def fingerprint_share(values: Tensor, start: int) -> int:
+    """What a flat range adds to its tensor's fingerprint: the sum of each element's float32 bits times
+    twice its index plus one. Being a sum, it comes out the same however the tensor is cut."""
+    total = 0
+    for at in range(0, len(values), _FINGERPRINT_BLOCK):
+        block = values[at : at + _FINGERPRINT_BLOCK].to("cpu", torch.float32)
+        bits = block.numpy().view(np.uint32).astype(np.uint64)
+        first = 2 * (start + at) + 1
+        total += int(bits @ np.arange(first, first + 2 * len(bits), 2, dtype=np.uint64))
+    return total % 2**64
+
+
+def fingerprint(shares: Iterable[int]) -> str:
+    return f"{sum(shares) % 2**64:016x}"
