@@ -22,10 +22,6 @@ class Batch(NamedTuple):
     inputs: torch.Tensor
     targets: torch.Tensor
 
-    @property
-    def labelled_tokens(self) -> int:
-        return int((self.targets != UNLABELLED).sum())
-
 
 def shuffled_epochs(examples: Sequence[Example], seed: int, start: int = 0) -> Iterator[Example]:
     """Every example once per epoch, without end, leaving out the first `start`."""

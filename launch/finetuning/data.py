@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from finetuning import JobError
 from finetuning.examples import Corpus, tokenize
+from finetuning.job import Job
 from finetuning.rows import python_documentation, read_rows
 
 
@@ -19,7 +20,20 @@ class Data:
     evaluation: Corpus
 
 
-def load_data(options: Namespace) -> Data:
+def load_data(options: Namespace, job: Job) -> Data:
+    """Every rank holds all the examples."""
+    with job.together("read the data"):
+        data = _prepare(options)
+    seen = job.gather("compare the data", [fingerprint(data.training), fingerprint(data.evaluation)])
+    if differing := [rank for rank, each in enumerate(seen) if each != seen[0]]:
+        raise JobError(f"Rank {differing[0]} read other data than rank 0. Give every host the same files.")
+    job.say(f"Training data: {data.training}")
+    if data.evaluation.examples:
+        job.say(f"Evaluation data: {data.evaluation}")
+    return data
+
+
+def _prepare(options: Namespace) -> Data:
     training_rows = read_rows(options.data) if options.data else python_documentation()
     evaluation_rows = read_rows(options.eval_data)
     tokenizer = _load_tokenizer(options.model, options.sequence_length)

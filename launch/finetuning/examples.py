@@ -20,6 +20,10 @@ class Example(NamedTuple):
     inputs: np.ndarray
     targets: np.ndarray
 
+    @property
+    def labelled_tokens(self) -> int:
+        return int(np.count_nonzero(self.targets != UNLABELLED))
+
 
 @dataclass
 class Corpus:
@@ -28,7 +32,7 @@ class Corpus:
     dropped_rows: int = 0  # Those of the truncated rows that have no labelled token left.
 
     def __str__(self) -> str:
-        labelled = sum(np.count_nonzero(example.targets != UNLABELLED) for example in self.examples)
+        labelled = sum(example.labelled_tokens for example in self.examples)
         summary = f"{len(self.examples):,} examples, {labelled:,} labelled tokens"
         if self.truncated_rows:
             summary += f"; rows truncated at --sequence-length: {self.truncated_rows:,}"
@@ -48,7 +52,7 @@ def tokenize(rows: Sequence[Row], tokenizer: PreTrainedTokenizerBase, length: in
         if isinstance(row, Conversation):
             whole = [_label(transcript, tokenizer) for transcript in _transcripts(row, tokenizer)]
             cut = [Example(example.inputs[:length], example.targets[:length]) for example in whole]
-            kept = [example for example in cut if (example.targets != UNLABELLED).any()]
+            kept = [example for example in cut if example.labelled_tokens]
             corpus.examples += kept
             corpus.truncated_rows += any(len(example.inputs) > length for example in whole)
             corpus.dropped_rows += not kept

@@ -1,6 +1,7 @@
 """Reads and checks data files. Needs no tokenizer, so a bad file is reported before anything is loaded."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from finetuning import JobError
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
+LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 ROLES = ("system", "developer", "user", "assistant", "tool")
 ROW_FORMAT = 'Each line must be one JSON object with "text" or "messages".'
 
@@ -37,11 +39,12 @@ def read_rows(paths: Sequence[Path]) -> list[Row]:
     rows: list[Row] = []
     for path in paths:
         text = _read_text(path)
-        in_file = _parse_lines(text, path) if path.suffix.lower() in JSON_LINES_SUFFIXES else [text]
+        is_json = path.suffix.lower() in JSON_LINES_SUFFIXES
+        in_file = _parse_lines(text, path) if is_json else [LEADING_BLANK_LINES.sub("", text).rstrip()]
         found = [row for row in in_file if isinstance(row, Conversation) or row.strip()]
         if not found:
             raise JobError(f"{path} holds no text. Fill it, or leave it out.")
-        rows += [row.strip("\n") if isinstance(row, str) else row for row in found]
+        rows += found
     return rows
 
 

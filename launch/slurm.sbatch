@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Fine-tunes on Slurm. Ten minutes before its time limit the job saves and requeues itself, and then resumes.
+# Submit it from the checkout, with the Python environment active:
+#
+#   sbatch --nodes 2 --gpus-per-node 8 launch/slurm.sbatch --model NAME --data FILE --output SHARED_FOLDER ...
+#
+#SBATCH --job-name=finetune
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=04:00:00
+#SBATCH --signal=B:USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+port=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+export JOB_ID=$SLURM_JOB_ID
+export SAVE_SECONDS=${SAVE_SECONDS:-480}  # Slurm may signal a minute early, but never late.
+export TQDM_MININTERVAL=60                # The progress bar goes to a file.
+
+# In the background, because bash runs no trap while it waits for a foreground command.
+srun --kill-on-bad-exit=0 launch/multinode.sh "${#hosts[@]}" "${hosts[0]}:$port" "$@" &
+srun_pid=$!
+
+out_of_time=false
+trap 'out_of_time=true; kill -USR1 "$srun_pid"' USR1
+
+status=0
+wait "$srun_pid" || status=$?
+if $out_of_time; then
+    # The trap ended the first wait. This one lasts until the ranks have saved.
+    wait "$srun_pid" && exit 0
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
