@@ -107,7 +107,9 @@ class GradBucket(Bucket):
         self.params_checked_in = 0
         self.sent = True
         self.callback: Callable[..., Any] | None = None
-        self.checked_in: dict[int, Tensor] = {}  # by position
+        self.positions: set[int] = set()  # of the members that have been checked in
+        self.checked_in: dict[int, Tensor] = {}  # the dense ones, by position
+        self._scattered: list[tuple[Tensor, Tensor]] = []  # the sparse ones, as offsets and values
         self._collapsed = False
 
     @property
@@ -117,42 +119,50 @@ class GradBucket(Bucket):
     def reset_checked_in(self) -> None:
         self.params_checked_in = 0
         self.sent = False
-        self.checked_in = {}
+        self.positions, self.checked_in, self._scattered = set(), {}, []
 
     def check_in(self, position: int, gradient: Tensor) -> None:
-        """Holds a member's gradient, added to any that came before."""
-        earlier = self.checked_in.get(position)
-        self.checked_in[position] = gradient if earlier is None else earlier + gradient
-        self.params_checked_in = len(self.checked_in)
+        """Holds a member's gradient, added to any that came before. It may be sparse in its rows."""
+        if gradient.is_sparse:
+            gradient, width = gradient.coalesce(), math.prod(gradient.shape[1:])
+            starts = self._slots[position][0] + gradient.indices()[0] * width
+            offsets = (starts[:, None] + torch.arange(width, device=starts.device)).flatten()
+            self._scattered.append((offsets, gradient.values().flatten()))
+        else:
+            earlier = self.checked_in.get(position)
+            self.checked_in[position] = (gradient if earlier is None else earlier + gradient).contiguous()
+        self.positions.add(position)
+        self.params_checked_in = len(self.positions)
 
-    def pieces(self, span: range) -> Iterator[tuple[slice, Tensor | None]]:
-        """Covers a range of the bucket with checked-in gradients, and with `None` where there are none.
-
-        The slices count from the start of the range.
-        """
-        reached = span.start
-        for position in sorted(self.checked_in):
-            offset, gradient = self._slots[position][0], self.checked_in[position]
-            start, stop = max(offset, span.start), min(offset + gradient.numel(), span.stop)
-            if start < stop:
-                if reached < start:
-                    yield slice(reached - span.start, start - span.start), None
-                self.checked_in[position] = gradient = gradient.contiguous()
-                yield (slice(start - span.start, stop - span.start), gradient.view(-1)[start - offset : stop - offset])
-                reached = stop
-        if reached < span.stop:
-            yield slice(reached - span.start, len(span)), None
-
-    def pack(self, span: range, out: Tensor, scale: float = 1.0) -> Tensor:
-        """Writes a range of the checked-in gradients, times `scale`, to `out`."""
-        for where, piece in self.pieces(span):
+    def pack(self, span: range, out: Tensor, scale: float = 1.0, onto: Tensor | None = None) -> Tensor:
+        """`out = onto + scale * gradients[span]` in one pass. `onto` may be `out`, and is zero by default."""
+        for where, piece in self._pieces(span):
             if piece is None:
-                out[where].zero_()
+                out[where] = 0 if onto is None else onto[where]
+            elif onto is not None:
+                torch.add(onto[where], piece, alpha=scale, out=out[where])
             elif piece.dtype == out.dtype:
                 torch.mul(piece, scale, out=out[where])
             else:
                 out[where].copy_(piece).mul_(scale)
+        for offsets, values in self._scattered:
+            inside = slice(*torch.searchsorted(offsets, offsets.new_tensor([span.start, span.stop])).tolist())
+            out.index_add_(0, offsets[inside] - span.start, values[inside].to(out.dtype), alpha=scale)
         return out
+
+    def _pieces(self, span: range) -> Iterator[tuple[slice, Tensor | None]]:
+        """Covers a range with dense gradients, and with `None` between them. Slices count from its start."""
+        reached = span.start
+        for position, gradient in sorted(self.checked_in.items()):
+            offset = self._slots[position][0]
+            start, stop = max(offset, span.start), min(offset + gradient.numel(), span.stop)
+            if start < stop:
+                if reached < start:
+                    yield slice(reached - span.start, start - span.start), None
+                yield slice(start - span.start, stop - span.start), gradient.view(-1)[start - offset : stop - offset]
+                reached = stop
+        if reached < span.stop:
+            yield slice(reached - span.start, len(span)), None
 
     def can_add_grad_view(self, param: Tensor) -> bool:
         return param.numel() <= self._size - self._fill and param not in self._params

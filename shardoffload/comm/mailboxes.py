@@ -40,15 +40,14 @@ class Mailboxes(ABC):
             outboxes, inboxes = ([box.view(dtype)[: len(chunk)] for box in boxes] for boxes in self._boxes())
             for peer, outbox in zip(self._peers, outboxes, strict=True):
                 gradients.pack(spans[peer], outbox, share)
-            if accumulate:
-                for where, piece in gradients.pieces(spans[self._ranks.shard_rank]):
-                    if piece is not None:
-                        chunk[where].add_(piece, alpha=share)
-            else:
-                gradients.pack(spans[self._ranks.shard_rank], chunk, share)
             self._deliver(outboxes, inboxes)
+            total = chunk if accumulate else None
             for inbox in inboxes:  # always in rank order, so that a run repeats bit for bit
-                chunk.add_(inbox)
+                if total is None:
+                    total = inbox if inbox.dtype == chunk.dtype else chunk.copy_(inbox)
+                else:
+                    total = torch.add(total, inbox, out=chunk)
+            gradients.pack(spans[self._ranks.shard_rank], chunk, share, onto=total)
             yield chunk
 
     @abstractmethod

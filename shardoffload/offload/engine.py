@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -121,7 +122,7 @@ class Engine:
         self._begin_backward()
         if self._stray and self._stray[0] != bucket:
             self._send_stray()
-        self._stray = self._stray or (bucket, self._grad_bucket(bucket, gradient))
+        self._stray = self._stray or (bucket, self._grad_bucket(bucket))
         self._stray[1].check_in(position, gradient)
 
     # Forward, and its recomputation in backward
@@ -210,7 +211,10 @@ class Engine:
     def _receive(self, bucket: int, by_position: dict[int, Tensor]) -> dict[int, Tensor]:
         self._begin_backward()
         self._passes.module_name = self._layout.buckets[bucket].units[0]
-        gradients = self._grad_bucket(bucket, next(iter(by_position.values())))
+        if self._stray and self._stray[0] == bucket:
+            (_, gradients), self._stray = self._stray, None
+        else:
+            gradients = self._grad_bucket(bucket)
         for position, gradient in by_position.items():
             gradients.check_in(position, gradient)
         return self._sink.receive(bucket, gradients)
@@ -220,8 +224,8 @@ class Engine:
         if stray:
             self._sink.receive(*stray)
 
-    def _grad_bucket(self, bucket: int, like: Tensor) -> GradBucket:
-        return GradBucket.from_layout(self._layout.buckets[bucket], like.new_empty(0), destination=bucket)
+    def _grad_bucket(self, bucket: int) -> GradBucket:
+        return GradBucket.from_layout(self._layout.buckets[bucket], torch.empty(0), destination=bucket)
 
     # Loans
 

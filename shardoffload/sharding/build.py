@@ -17,6 +17,7 @@ from shardoffload.plan import Layout, Machine, MemoryPlan, Placement, plan_memor
 from shardoffload.plan.budget import mailbox_bytes, resting_dtype
 from shardoffload.sharding.agreement import together
 from shardoffload.sharding.backlog import Backlog
+from shardoffload.sharding.embeddings import differentiate_embeddings_by_row
 from shardoffload.sharding.exchange import Exchange
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.shard import Shard
@@ -60,6 +61,8 @@ def shard_model(
     engine = Engine(module, layout, exchange, exchange, ranks.sequencer, meter, keep)
     _distribute_parameters(module, shards, ranks, engine, device)
     _distribute_buffers(module, ranks, device)
+    if not device.accelerator:
+        differentiate_embeddings_by_row(module)
     engine.attach()
     return_freed_memory()
     return Sharded(plan, tiers, shards, engine)

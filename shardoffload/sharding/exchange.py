@@ -111,7 +111,7 @@ class Exchange:
     def receive(self, bucket: int, gradients: GradBucket) -> dict[int, Tensor]:
         if "join()" in self._ranks.sequencer.phases:
             raise RuntimeError("join() is for uneven evaluation. Run backward outside it, equally often on all ranks.")
-        mask = sum(1 << position for position in gradients.checked_in)
+        mask = sum(1 << position for position in gradients.positions)
         with self._meter.waiting("agree"):
             mask = self._ranks.sequencer.request(self._number, "reduce", bucket, mask)
         self._reduce(self._shards[bucket], gradients, mask)
