@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardoffload import torch_private
+from shardoffload.comm.rendezvous import fresh_store
 from shardoffload.comm.sequencer import Sequencer
 
 _STAGING_ELEMENTS = 2**24  # of a host tensor that has to travel through the device
@@ -27,7 +28,9 @@ def join_default_group(device: torch.device, timeout: timedelta) -> dist.Process
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         # NCCL refuses ranks that share a GPU.
         own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
-        dist.init_process_group("cpu:gloo,cuda:nccl" if own_gpu else "gloo", timeout=timeout)
+        backend = "cpu:gloo,cuda:nccl" if own_gpu else "gloo"
+        store, rank, size = fresh_store(timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return dist.group.WORLD
 
