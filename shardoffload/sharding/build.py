@@ -142,6 +142,8 @@ def _distribute_parameters(
                 del values
             ShardedParameter.take_over(parameter, shard, split.position, engine, device.torch_device)
             ranks.report_progress()
+        if shard.layout.size >= 2**18:  # The holes that large ones leave can add up to the whole model.
+            return_freed_memory()
 
 
 def _distribute_buffers(module: nn.Module, ranks: Ranks, device: Device) -> None:
