@@ -23,6 +23,7 @@ from shardoffload.plan import ClassesOrNames, Layout, MemoryReport, Placement, a
 from shardoffload.sharding.agreement import require_same, require_shardable, together
 from shardoffload.sharding.build import shard_model
 from shardoffload.sharding.clipping import clip
+from shardoffload.sharding.foreign import refuse_foreign_trainers
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.readiness import Readiness
 from shardoffload.sharding.summon import summoned
@@ -101,6 +102,7 @@ class ShardedModule(nn.Module):
         except AttributeError:
             if name == "module" or name.startswith("__"):
                 raise
+        refuse_foreign_trainers(name)
         attribute = getattr(self.module, name)
         return wraps(attribute)(partial(self._call, attribute)) if inspect.ismethod(attribute) else attribute
 
