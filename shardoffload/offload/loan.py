@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardoffload import torch_private
 
@@ -17,10 +17,8 @@ WRITTEN_IN_A_PASS = (
 )
 
 
-class _Lent(Tensor):
-    """A plain tensor, except that a write through `.data` cannot slip past the version counter."""
-
-    __torch_function__ = torch_private.no_torch_function
+class _Lent(nn.Parameter):
+    """A plain parameter, except that a write through `.data` cannot slip past the version counter."""
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
