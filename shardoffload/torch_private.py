@@ -23,6 +23,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_backward_node() -> bool:
+    """Unlike `in_backward`, it is false in the callbacks that run when backward ends."""
+    return torch._C._current_autograd_node() is not None
+
+
 def call_when_backward_ends(callback: Callable[[], None]) -> None:
     """If backward raises, the callback is dropped without being called."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

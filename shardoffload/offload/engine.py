@@ -117,6 +117,11 @@ class Engine:
             self._begin_pass()
         return self._lend(bucket).weights[position]
 
+    def notice_backward(self) -> None:
+        """Opens the pass if backward has got here by a way that no hook announced, such as a penalty."""
+        if torch_private.in_backward_node():
+            self._begin_backward()
+
     def deposit(self, bucket: int, position: int, gradient: Tensor) -> None:
         """A gradient that reached a parameter by no loan. Those of one bucket tend to come together."""
         self._begin_backward()

@@ -41,7 +41,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     def take_over(cls, parameter: Any, shard: Shard, position: int, engine: Engine, device: torch.device) -> None:
         """Turns a parameter into its shard in place, so that optimizers and ties keep pointing at it."""
         trainable, (gradient_hooks, accumulated_hooks) = (parameter.requires_grad, torch_private.user_hooks(parameter))
-        master = shard.weights.master
+        master, shard.splits[position].engine = shard.weights.master, weakref.ref(engine)
         sharded = cls.over(Piece(shard.splits[position], shard.weights), master.dtype, master.device)
         torch_private.become(parameter, sharded)
         as_computed = torch.empty(0, dtype=shard.layout.compute_dtype, device=device)
@@ -112,6 +112,10 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
             with torch_private.without_torch_function():
                 self._become_trainable()
             self.shard.gradient.replace(self.position, gradient.detach())
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def register_hook(self, hook: Callable) -> RemovableHandle:
         """The hook sees the mean gradient of each backward, sharded, when that backward ends."""

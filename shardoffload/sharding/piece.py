@@ -1,5 +1,6 @@
 """This rank's part of one tensor: which flat range it is, and where its values live."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -9,10 +10,11 @@ from torch import Tensor
 
 from shardoffload.comm import Ranks
 from shardoffload.memory import Tiers
+from shardoffload.offload import Engine
 from shardoffload.plan import BucketLayout, Tier
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Split:
     """How a parameter, and every tensor made like it, is cut among the ranks."""
 
@@ -20,6 +22,7 @@ class Split:
     position: int
     ranks: Ranks
     tiers: Tiers
+    engine: Callable[[], Engine | None] = lambda: None  # weak, since a piece may outlive its model
 
     @property
     def name(self) -> str:
@@ -99,6 +102,8 @@ class Piece:
     def gather(self) -> Tensor:
         """A flat copy of all ranks' pieces."""
         split, local = self.split, self.load()
+        if engine := split.engine():
+            engine.notice_backward()  # Or a rank that has opened it already would be out of step.
         split.ranks.meet(f"read the whole of '{split.name}'")
         flat = torch.empty(split.numel, dtype=local.dtype, device=local.device)
         flat[split.span.start : split.span.stop] = local
