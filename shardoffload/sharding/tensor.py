@@ -131,6 +131,9 @@ class ShardedTensor(Tensor):
 @cache
 def _route(operation: Any) -> Callable[[Any, Any, dict], Any]:
     name = operation.overloadpacket.__name__
+    if operation.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        # Autograd would have broken it up, but for inference mode. `to` and `reshape` only claim to be views.
+        return lambda operation, args, kwargs: operation.decompose(*args, **kwargs)
     if torch.Tag.inplace_view in operation.tags or operation is aten.view.dtype:
         return _unsupported
     if operation.is_view:
@@ -258,6 +261,8 @@ def _on_whole_tensors(operation: Any, args: Any, kwargs: dict) -> Any:
     result = operation(*map_tensors(whole, args), **map_tensors(whole, kwargs))
     written = _written(operation, args, kwargs)
     for piece in (each.piece for each in written if isinstance(each, ShardedTensor)):
+        if torch.Tag.nondeterministic_seeded in operation.tags:  # Ranks may be seeded differently.
+            piece.split.ranks.broadcast_from_first(flats[piece])
         piece.store(flats[piece][piece.split.span.start : piece.split.span.stop])
     return written[0] if written and isinstance(result, Tensor) else result
 
@@ -267,7 +272,10 @@ def _written(operation: Any, args: Any, kwargs: dict) -> list[Any]:
     return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in arguments])
 
 
-_written_arguments = cache(torch_private.written_arguments)
+@cache
+def _written_arguments(operation: Any) -> list[tuple[int, str]]:
+    """A fused optimizer's step counts are the same on all ranks, so they need no whole tensors."""
+    return [(at, name) for at, name in torch_private.written_arguments(operation) if name != "state_steps"]
 
 
 def _nothing_like(tensor: Tensor) -> Tensor:
