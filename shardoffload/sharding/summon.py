@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,15 +11,20 @@ from shardoffload import torch_private
 from shardoffload.sharding.parameter import ShardedParameter
 
 
-@contextmanager
-def summoned(module: nn.Module) -> Iterator[None]:
-    """Plain parameters stand in for the sharded ones. Rank 0's values are kept, unless the block raises."""
-    slots = [
+def sharded_slots(module: nn.Module) -> list[tuple[dict[str, Any], str, ShardedParameter]]:
+    """Each place where a module holds a sharded parameter: a dict, a key, and the parameter."""
+    return [
         (parameters, key, parameter)
         for parameters in map(torch_private.parameter_slots, module.modules())
         for key, parameter in parameters.items()
-        if isinstance(parameter, ShardedParameter) and parameter.summoned is None
+        if isinstance(parameter, ShardedParameter)
     ]
+
+
+@contextmanager
+def summoned(module: nn.Module) -> Iterator[None]:
+    """Plain parameters stand in for the sharded ones. Rank 0's values are kept, unless the block raises."""
+    slots = [slot for slot in sharded_slots(module) if slot[2].summoned is None]
     stand_ins: dict[ShardedParameter, nn.Parameter] = {}
     try:
         with torch.inference_mode(False):
