@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules import module as torch_modules
 
 from shardoffload.sharding.shard import Shard
+from shardoffload.sharding.summon import sharded_slots
 
 
 class _Registrations:
@@ -28,6 +29,7 @@ class Readiness:
     def __init__(self, module: nn.Module, shards: list[Shard]) -> None:
         self._module = module
         self._shards = shards
+        self._slots = sharded_slots(module)
         self._checked_at = -1
         self._summoned = 0
 
@@ -42,15 +44,15 @@ class Readiness:
     def check(self) -> None:
         if self._summoned:
             raise RuntimeError("Call the model outside summon_full_params(). Forward and generate() do not need it.")
+        for parameters, key, parameter in self._slots:
+            if parameters.get(key) is not parameter:  # as by torch.func.functional_call, which no hook sees
+                raise _not_ours(parameter.piece.split.name)
         if self._checked_at == _Registrations.count:
             return
         sharded = {parameter for shard in self._shards for parameter in shard.parameters}
         for name, parameter in self._module.named_parameters():
             if parameter not in sharded:
-                raise RuntimeError(
-                    f"'{name}' was added or replaced after wrapping, so the ranks would not train it together. "
-                    "Add adapters, resize embeddings and tie weights before wrapping."
-                )
+                raise _not_ours(name)
         empty = [shard.splits[position].name for shard in self._shards for position in sorted(shard.weights.unfilled)]
         empty += [name for name, buffer in self._module.named_buffers() if buffer.is_meta]
         if empty:
@@ -59,3 +61,10 @@ class Readiness:
                 "them with load_checkpoint() or load_state_dict(), assign the buffers, or use from_pretrained()."
             )
         self._checked_at = _Registrations.count
+
+
+def _not_ours(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"'{name}' was added or replaced after wrapping, so the ranks would not train it together. Add adapters, "
+        "resize embeddings and tie weights before wrapping, and change values with load_state_dict()."
+    )
