@@ -3,7 +3,15 @@
 from shardoffload.buckets import Bucket, GradBucket, ParamBucket
 from shardoffload.checkpoint import load_checkpoint, save_checkpoint, wait_for_save
 from shardoffload.errors import CheckpointError, MemoryBudgetError, NonFiniteGradientError, RankError
+from shardoffload.gradients import GradientMixer, GradientMonitor
 from shardoffload.model import ShardedOffloadModel
+from shardoffload.offload import (
+    ForwardBackwardOffloadHookContext,
+    ForwardHookForDevice,
+    GradientOffloadHookContext,
+    ModelOffloadHookContext,
+    SavedTensorOffloadContext,
+)
 from shardoffload.optim import AdamW, GradScaler
 from shardoffload.plan import Placement
 
@@ -11,13 +19,20 @@ __all__ = [
     "AdamW",
     "Bucket",
     "CheckpointError",
+    "ForwardBackwardOffloadHookContext",
+    "ForwardHookForDevice",
     "GradBucket",
     "GradScaler",
+    "GradientMixer",
+    "GradientMonitor",
+    "GradientOffloadHookContext",
     "MemoryBudgetError",
+    "ModelOffloadHookContext",
     "NonFiniteGradientError",
     "ParamBucket",
     "Placement",
     "RankError",
+    "SavedTensorOffloadContext",
     "ShardedOffloadModel",
     "load_checkpoint",
     "save_checkpoint",

@@ -109,7 +109,8 @@ class GradBucket(Bucket):
         self.callback: Callable[..., Any] | None = None
         self.positions: set[int] = set()  # of the members that have been checked in
         self.checked_in: dict[int, Tensor] = {}  # the dense ones, by position
-        self._scattered: list[tuple[Tensor, Tensor]] = []  # the sparse ones, as offsets and values
+        self.sparse: dict[int, Tensor] = {}  # the others
+        self._scattered: dict[int, tuple[Tensor, Tensor]] = {}  # the same, as offsets and values
         self._collapsed = False
 
     @property
@@ -119,18 +120,13 @@ class GradBucket(Bucket):
     def reset_checked_in(self) -> None:
         self.params_checked_in = 0
         self.sent = False
-        self.positions, self.checked_in, self._scattered = set(), {}, []
+        self.positions, self.checked_in, self.sparse, self._scattered = set(), {}, {}, {}
 
     def check_in(self, position: int, gradient: Tensor) -> None:
         """Holds a member's gradient, added to any that came before. It may be sparse in its rows."""
-        if gradient.is_sparse:
-            gradient, width = gradient.coalesce(), math.prod(gradient.shape[1:])
-            starts = self._slots[position][0] + gradient.indices()[0] * width
-            offsets = (starts[:, None] + torch.arange(width, device=starts.device)).flatten()
-            self._scattered.append((offsets, gradient.values().flatten()))
-        else:
-            earlier = self.checked_in.get(position)
-            self.checked_in[position] = (gradient if earlier is None else earlier + gradient).contiguous()
+        held = self.sparse if gradient.is_sparse else self.checked_in
+        held[position] = held[position] + gradient if position in held else gradient
+        self._scattered.pop(position, None)
         self.positions.add(position)
         self.params_checked_in = len(self.positions)
 
@@ -145,10 +141,19 @@ class GradBucket(Bucket):
                 torch.mul(piece, scale, out=out[where])
             else:
                 out[where].copy_(piece).mul_(scale)
-        for offsets, values in self._scattered:
+        for offsets, values in map(self._scatter, self.sparse):
             inside = slice(*torch.searchsorted(offsets, offsets.new_tensor([span.start, span.stop])).tolist())
             out.index_add_(0, offsets[inside] - span.start, values[inside].to(out.dtype), alpha=scale)
         return out
+
+    def _scatter(self, position: int) -> tuple[Tensor, Tensor]:
+        if position not in self._scattered:
+            gradient = self.sparse[position].coalesce()
+            width = math.prod(gradient.shape[1:])
+            starts = self._slots[position][0] + gradient.indices()[0] * width
+            offsets = (starts[:, None] + torch.arange(width, device=starts.device)).flatten()
+            self._scattered[position] = offsets, gradient.values().flatten()
+        return self._scattered[position]
 
     def _pieces(self, span: range) -> Iterator[tuple[slice, Tensor | None]]:
         """Covers a range with dense gradients, and with `None` between them. Slices count from its start."""
@@ -159,6 +164,7 @@ class GradBucket(Bucket):
             if start < stop:
                 if reached < start:
                     yield slice(reached - span.start, start - span.start), None
+                self.checked_in[position] = gradient = gradient.contiguous()
                 yield slice(start - span.start, stop - span.start), gradient.view(-1)[start - offset : stop - offset]
                 reached = stop
         if reached < span.stop:

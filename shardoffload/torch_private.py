@@ -1,6 +1,7 @@
 """What we need from torch that is private or differs between releases. Tests pin each item."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,6 +55,15 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def set_parameter_slots(module: nn.Module, slots: Any) -> None:
+    vars(module)["_parameters"] = slots
+
+
+def viewed(tensor: Tensor) -> Tensor:
+    """What a tensor is a view of, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def make_wrapper(cls: Any, like: Tensor, device: torch.device) -> Any:
     """A tensor with the geometry and dtype of `like`, and no memory of its own."""
     return Tensor._make_wrapper_subclass(
@@ -71,6 +81,22 @@ def user_hooks(parameter: Tensor) -> tuple[list[Callable], list[Callable]]:
     """The gradient hooks and the post-accumulation hooks that a plain parameter has."""
     before, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     return list((before or {}).values()), list((after or {}).values())
+
+
+def skip_hooks_without_a_gradient(parameter: Tensor) -> None:
+    """Autograd calls a parameter's hooks even if its node gave it nothing, unlike for an unused parameter."""
+    for hooks, guard in (parameter._backward_hooks, _if_given), (parameter._post_accumulate_grad_hooks, _if_it_has_one):
+        for key, hook in list((hooks or {}).items()):
+            if getattr(hook, "func", None) is not guard:
+                hooks[key] = partial(guard, hook)  # type: ignore[index]
+
+
+def _if_given(hook: Callable, gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else hook(gradient)
+
+
+def _if_it_has_one(hook: Callable, parameter: Tensor) -> None:
+    return None if parameter.grad is None else hook(parameter)
 
 
 def written_arguments(operation: Any) -> list[tuple[int, str]]:

@@ -1,16 +1,25 @@
 """When a unit's weights arrive and leave, and where gradients and saved tensors go. Knows nothing of ranks."""
 
+from shardoffload.offload.activations import SavedTensorOffloadContext
 from shardoffload.offload.engine import Engine
 from shardoffload.offload.interfaces import Arrival, GradientSink, Passes, WeightSource
+from shardoffload.offload.moving import ForwardHookForDevice
 from shardoffload.offload.nested import map_tensors, tensors_in
+from shardoffload.offload.recording import GradientOffloadHookContext
 from shardoffload.offload.saved import SavedTensorHooks
+from shardoffload.offload.weights import ForwardBackwardOffloadHookContext, ModelOffloadHookContext
 
 __all__ = [
     "Arrival",
     "Engine",
+    "ForwardBackwardOffloadHookContext",
+    "ForwardHookForDevice",
+    "GradientOffloadHookContext",
     "GradientSink",
+    "ModelOffloadHookContext",
     "Passes",
     "SavedTensorHooks",
+    "SavedTensorOffloadContext",
     "WeightSource",
     "map_tensors",
     "tensors_in",

@@ -52,6 +52,7 @@ class Engine:
         meter: Meter,
         keep_for_backward: Collection[int] = (),
         saved_tensor_hooks: Callable[[], AbstractContextManager] | None = None,
+        resident: Collection[int] = (),  # buckets that stay for a whole pass, and make no others leave
     ) -> None:
         self._model, self._layout, self._meter = model, layout, meter
         self._source, self._sink, self._passes = source, sink, passes
@@ -63,10 +64,11 @@ class Engine:
             neighbours[bucket.units].append(bucket.index)
         self._neighbours = [tuple(neighbours[bucket.units]) for bucket in layout.buckets]
         self._in_place = {bucket.index for bucket in layout.buckets if source.in_place(bucket.index)}
-        self._kept = self._in_place | set(keep_for_backward)
+        self._resident = self._in_place | set(resident)
+        self._kept = self._resident | set(keep_for_backward)
         # One loan for all uses of a tied weight means one gradient, and one reduction.
         self._kept_in_forward = self._kept | {bucket.index for bucket in layout.buckets if bucket.tied}
-        something_to_drop = len(self._kept) < len(layout.buckets) or keep_for_backward
+        something_to_drop = len(self._kept) < len(layout.buckets) or keep_for_backward or resident
         self._saved_tensor_hooks = saved_tensor_hooks or (SavedTensorHooks if something_to_drop else None)
 
         self._calls: list[_Call] = []
@@ -82,6 +84,25 @@ class Engine:
         """Whether the model is being called or differentiated."""
         return bool(self._calls or self._backward)
 
+    @property
+    def in_a_call(self) -> bool:
+        return bool(self._calls)
+
+    def expect_the_models_order(self) -> None:
+        """Lets the first pass prefetch too."""
+        forward: dict[tuple[int, ...], tuple[str, bool]] = {}
+        for unit, _ in self._model.named_modules():
+            if not self._resident.issuperset(buckets := self._layout.units.get(unit, ())):
+                forward.setdefault(buckets, (unit, False))
+        backward = {
+            self._neighbours[bucket.index]: (bucket.units[-1], True)
+            for buckets in reversed(forward)
+            for bucket in map(self._layout.buckets.__getitem__, buckets)
+            if bucket.read_in_backward and bucket.index not in self._resident
+        }
+        for route in (forward, backward):
+            self._residency.expect([(stop, buckets) for buckets, stop in route.items()])
+
     def attach(self) -> None:
         """Hooks the units, and the modules above them, since any of those may be what the user calls."""
         paths = [unit.split(".") for unit in self._layout.units]
@@ -95,6 +116,9 @@ class Engine:
     def detach(self) -> None:
         while self._handles:
             self._handles.pop().remove()
+        self._calls.clear()  # An interrupt skips the modules' own hooks.
+        self._finish_call(None, "an interrupt")
+        self._end_failed_backward()
         self._residency.unpark(keep=False)
 
     @contextmanager
@@ -236,7 +260,7 @@ class Engine:
 
     def _move_to(self, unit: str, buckets: tuple[int, ...]) -> None:
         self._passes.module_name = unit
-        if buckets != self._residency.current and not self._in_place.issuperset(buckets):
+        if buckets != self._residency.current and not self._resident.issuperset(buckets):
             in_backward = torch_private.in_backward()
             keep = (self._kept if in_backward else self._kept_in_forward).union(buckets, self._needed_by_calls())
             self._end_loans(keep)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Hashable
+from itertools import pairwise
 
 from shardoffload.offload.interfaces import Arrival, WeightSource
 
@@ -34,6 +35,10 @@ class Residency:
         self._drop_all_but(keep)
         for bucket in (*buckets, *self._successors.get(stop, ())):
             self.fetch(bucket)
+
+    def expect(self, route: list[tuple[Hashable, tuple[int, ...]]]) -> None:
+        """Guesses the stops of a first pass, which would otherwise prefetch nothing."""
+        self._successors.update((stop, buckets) for (stop, _), (_, buckets) in pairwise(route))
 
     def finish(self, keep: Collection[int]) -> None:
         self._successors.pop(self._stop, None)

@@ -8,11 +8,13 @@ backward. Where other hooks hide a view from these, it keeps its buffer alive: w
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardoffload import torch_private
+from shardoffload.offload.loan import _Lent
 
 Unpack = Callable[[], Tensor]
 
@@ -36,8 +38,12 @@ class SavedTensorHooks(torch.autograd.graph.saved_tensors_hooks):
         tensor = saved.detach()  # An output that held its own node would never be freed.
         if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
             return _checked(tensor, lambda: tensor)
-        fetch_again = _lenders.get(tensor.untyped_storage())
-        unpack = _cut_again(tensor, fetch_again) if fetch_again else self.stow(tensor)
+        if fetch_again := _lenders.get(tensor.untyped_storage()):
+            unpack = _cut_again(tensor, fetch_again)
+        elif isinstance(torch_private.viewed(saved), nn.Parameter | _Lent):
+            unpack = partial(Tensor.detach, tensor)  # It rests where it is, so stowing it would free nothing.
+        else:
+            unpack = self.stow(tensor)
         return _checked(torch_private.sharing_version(tensor, tensor.new_empty(0)), unpack)
 
 

@@ -1,0 +1,68 @@
+"""The numbers that describe a gradient."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardoffload.plan import master_dtype
+from shardoffload.sharding import ShardedTensor
+from shardoffload.sharding.norms import sum_of_powers
+
+STATISTICS = ("norm", "max", "min", "mean", "median", "abs_mean", "abs_max", "abs_median")
+
+_SAMPLE = 4096
+_MARGIN = 96  # three standard deviations of where the median falls in the sample
+
+
+def norm(gradient: Tensor) -> Tensor | float:
+    """The whole gradient's. A plain one's stays on its device, so that backward need not wait for it."""
+    if isinstance(gradient, ShardedTensor):
+        return float(torch.linalg.vector_norm(gradient))
+    values = gradient.detach().coalesce().values() if gradient.is_sparse else gradient.detach()
+    return sum_of_powers((values.abs() if values.is_complex() else values).reshape(-1)).sqrt()
+
+
+def cosine(first: Tensor, second: Tensor) -> float:
+    """From norms alone, which sharded gradients give without being gathered. Zero if either is zero."""
+    if not all(norms := [float(norm(first)), float(norm(second))]):
+        return 0.0
+    a, b = (each.to(master_dtype(each.dtype)) / size for each, size in zip((first, second), norms, strict=True))
+    together, apart = float(norm(a + b)) ** 2, float(norm(a - b)) ** 2
+    return (together - apart) / (together + apart)
+
+
+def describe(scratch: Tensor) -> dict[str, float]:
+    """The eight statistics of a whole tensor on the host, which is overwritten."""
+    flat = scratch.reshape(-1).to(master_dtype(scratch.dtype))
+    low, high = map(float, flat.aminmax()) if len(flat) else (math.nan, math.nan)
+    if math.isnan(low):
+        return dict.fromkeys(STATISTICS, math.nan)
+    middle = (len(flat) - 1) // 2
+    signed = float(norm(flat)), high, low, float(flat.mean()), select(flat.numpy(), middle)
+    unsigned = float(flat.abs_().mean()), max(abs(low), abs(high)), select(flat.numpy(), middle)
+    return dict(zip(STATISTICS, signed + unsigned, strict=True))
+
+
+def select(values: np.ndarray, rank: int) -> float:
+    """Exactly `sorted(values)[rank]`, after Floyd and Rivest.
+
+    Two values from a sample nearly always bracket the answer, so one vectorised pass leaves a twentieth of
+    the rest. The bounds themselves are counted and not kept, so a gradient full of zeros is no slower.
+    """
+    random = np.random.default_rng(0)
+    while (count := len(values)) > 4 * _SAMPLE:
+        sample, expected = np.sort(values[random.integers(count, size=_SAMPLE)]), rank * _SAMPLE // count
+        low, high = sample[max(expected - _MARGIN, 0)], sample[min(expected + _MARGIN, _SAMPLE - 1)]
+        above_low, below_high = values > low, values < high
+        if rank < (up_to_low := count - int(np.count_nonzero(above_low))):
+            if rank >= np.count_nonzero(kept := values < low):
+                return float(low)
+        elif rank >= np.count_nonzero(below_high):
+            if (rank := rank - count + int(np.count_nonzero(kept := values > high))) < 0:
+                return float(high)
+        else:
+            kept, rank = np.logical_and(above_low, below_high, out=above_low), rank - up_to_low
+        values = values.compress(kept)
+    return float(np.sort(values)[rank])

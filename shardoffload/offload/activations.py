@@ -1,0 +1,132 @@
+"""Keeps the tensors that are saved for backward on the host."""
+
+import weakref
+from collections import OrderedDict
+from functools import cache, partial
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from shardoffload import torch_private
+from shardoffload.buckets import DeviceLike
+from shardoffload.memory import Device, Event
+from shardoffload.memory.pages import Pool
+from shardoffload.offload.downloads import Downloads, is_plain_on, shared_device
+from shardoffload.offload.saved import SavedTensorHooks, Unpack
+
+_SMALLEST_BYTES = 2**12  # Below this, a copy's fixed cost buys next to no memory.
+_AHEAD = 3  # copies in flight beside compute, in each direction
+_ON_DEVICE = 2 * _AHEAD + 1  # in backward: those ahead, and the last few, which neighbouring nodes share
+
+
+class SavedTensorOffloadContext(SavedTensorHooks):
+    """Tensors saved for backward go to the CPU, and come back ahead of their use.
+
+    Weights and tiny tensors are not copied, a tensor saved twice is copied once, and an in-place change
+    is still detected. `device` is the one to take tensors from. Default: any GPU.
+    """
+
+    def __init__(self, *, device: Device | DeviceLike = None) -> None:
+        super().__init__()
+        self._only = None if device is None else _store_on(device)
+        self._used: set[_Store] = set()
+
+    def __enter__(self) -> Self:  # type: ignore[override]
+        super().__enter__()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        super().__exit__(*details)
+        while self._used:
+            self._used.pop().downloads.let_go()
+
+    def stow(self, tensor: Tensor) -> Unpack:
+        store = self._only or (_store_on(tensor.device) if tensor.is_cuda else None)
+        only_bytes = not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
+        if not (store and is_plain_on(store.device, tensor) and only_bytes and tensor.nbytes >= _SMALLEST_BYTES):
+            return super().stow(tensor)
+        self._used.add(store)
+        span = _bytes_to_copy(tensor)
+        copy, dtype = store.put(tensor, span), tensor.dtype
+        geometry = int(tensor.storage_offset()) - span.start // tensor.itemsize, tensor.shape, tensor.stride()
+
+        def unpack() -> Tensor:
+            buffer = store.get(copy)
+            return buffer.new_empty(0, dtype=dtype).set_(buffer.untyped_storage(), *geometry)
+
+        return unpack
+
+
+class _HostCopy:
+    def __init__(self, values: Tensor, before: "weakref.ref[_HostCopy] | None") -> None:
+        self.values = values
+        self.before = before  # what was saved just before, and so is likely to be needed next
+
+
+class _Store:
+    """One device's saved tensors. A single lane orders all its copies, so the host never waits for one."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.downloads = device, Downloads(device, _AHEAD)
+        self._pool = Pool(device.pin)
+        self._copies: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakValueDictionary]
+        self._copies = weakref.WeakKeyDictionary()
+        self._latest: weakref.ref[_HostCopy] | None = None
+        self._returned: OrderedDict[_HostCopy, tuple[Tensor, Event]] = OrderedDict()
+
+    def put(self, tensor: Tensor, span: range) -> _HostCopy:
+        storage, key = tensor.untyped_storage(), (span, torch_private.version(tensor))
+        copies = self._copies.setdefault(storage, weakref.WeakValueDictionary())
+        if (copy := copies.get(key)) is None:
+            step = 1 << max(len(span).bit_length() - 3, 0)  # Few sizes, so that varying batches reuse buffers.
+            values = self._pool.empty(-(-len(span) // step) * step, torch.uint8)[: len(span)]
+            source = tensor.new_empty(0, dtype=torch.uint8).set_(storage, span.start, (len(span),))
+            self.downloads.start([values], [source])
+            copies[key] = copy = _HostCopy(values, self._latest)
+            self._latest = weakref.ref(copy)
+        return copy
+
+    def get(self, copy: _HostCopy) -> Tensor:
+        self.downloads.let_go()
+        buffer, arrived = self._bring(copy)
+        for _ in range(_AHEAD):
+            if earlier := copy.before and copy.before():
+                self._bring(copy := earlier)
+        arrived.wait()
+        if torch_private.in_backward():
+            torch_private.call_when_backward_ends(partial(self._drop, keep=0))
+        return buffer
+
+    def _bring(self, copy: _HostCopy) -> tuple[Tensor, Event]:
+        if copy not in self._returned:
+            self._drop(keep=_ON_DEVICE - 1)
+            lane, buffer = self.downloads.lane, self.device.empty(len(copy.values), torch.uint8)
+            lane.follow()
+            lane.copy(buffer, copy.values)
+            self._returned[copy] = buffer, lane.mark()
+        self._returned.move_to_end(copy)
+        return self._returned[copy]
+
+    def _drop(self, keep: int) -> None:
+        while len(self._returned) > keep:
+            _buffer, arrived = self._returned.popitem(last=False)[1]
+            arrived.wait()
+
+
+def _store_on(device: Device | DeviceLike) -> _Store:
+    return _Store(device) if isinstance(device, Device) else _shared_store(shared_device(device))
+
+
+@cache
+def _shared_store(device: Device) -> _Store:
+    """Pinning is slow, so a context that is built for each step reuses the last one's buffers."""
+    return _Store(device)
+
+
+def _bytes_to_copy(tensor: Tensor) -> range:
+    """What the tensor spans, or its whole storage if that is not much more, so that sibling views share a copy."""
+    start, whole = int(tensor.storage_offset()) * tensor.itemsize, tensor.untyped_storage().nbytes()
+    elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    span = range(start, start + elements * tensor.itemsize)
+    return range(whole) if 2 * len(span) > whole else span

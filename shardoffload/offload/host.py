@@ -1,0 +1,137 @@
+"""The engine's source of weights and sink of gradients, when both are a plain model's own, on the host."""
+
+import logging
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardoffload import torch_private
+from shardoffload.buckets import GradBucket, ParamBucket
+from shardoffload.memory import Device, Event
+from shardoffload.memory.pages import anonymous_pages, pinned, tensor_over
+from shardoffload.offload.downloads import Downloads, is_plain_on, laid_out_like
+from shardoffload.offload.interfaces import Arrival
+from shardoffload.plan import Layout
+
+_log = logging.getLogger("shardoffload")
+
+# By address. The parameters keep these alive, so a later context finds them already flat and pinned.
+_flattened: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+
+class _Land(torch.autograd.Function):
+    """Stands between parameters and their loan, and holds gradients back until their copy is complete."""
+
+    @staticmethod
+    def forward(ctx: Any, downloads: list[Event], *parameters: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.downloads, ctx.parameters = downloads, parameters
+        anchors = tuple(parameter.detach() for parameter in parameters)
+        ctx.mark_non_differentiable(*(anchors[at] for at, each in enumerate(parameters) if not each.requires_grad))
+        return anchors
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        for download in ctx.downloads:
+            download.synchronize()
+        for parameter, gradient in zip(ctx.parameters, gradients, strict=True):
+            if gradient is None:
+                torch_private.skip_hooks_without_a_gradient(parameter)
+        return None, *gradients
+
+
+class HostCopy:
+    """Parameters stay ordinary ones, and autograd itself accumulates their gradients and calls their hooks."""
+
+    def __init__(self, model: nn.Module, layout: Layout, device: Device, log_moves: bool) -> None:
+        self._layout, self._device, self._log_moves = layout, device, log_moves
+        self._parameters = [[model.get_parameter(member.name) for member in each.members] for each in layout.buckets]
+        self._uploads, self._downloads = device.lane(), Downloads(device, depth=1)
+        self._last_download: list[list[Event]] = [[] for _ in layout.buckets]
+        self._early_anchors: dict[int, Sequence[Tensor]] = {}
+        self.module_name = ""
+
+    # The source of weights
+
+    def in_place(self, bucket: int) -> bool:
+        return not self._device.accelerator
+
+    def stamps(self, bucket: int) -> Sequence[Tensor]:
+        return self._parameters[bucket]
+
+    def fetch(self, bucket: int) -> Arrival:
+        layout = self._layout.buckets[bucket]
+        self._report("weights", bucket, self._device.torch_device)
+        with torch.inference_mode(False):
+            if self.in_place(bucket):
+                arrival = Arrival(ParamBucket.from_layout(layout, torch.empty(0)), Event())
+                arrival.views = [parameter.detach() for parameter in self._parameters[bucket]]
+                return arrival
+            resting, flat = self._resting(bucket), self._device.empty(layout.size, layout.dtype)
+            self._uploads.follow()
+            self._uploads.copy(flat, resting)
+            arrival = Arrival(ParamBucket.from_layout(layout, flat), self._uploads.mark())
+            arrival.views = self._views(bucket, flat)
+        if not torch_private.in_backward():
+            # Autograd runs the newest nodes first. Made at prefetch, before the preceding unit's nodes,
+            # this one waits for its download only after that unit's backward has run beside it.
+            self._early_anchors[bucket] = self.anchors(bucket)
+        return arrival
+
+    def _resting(self, bucket: int) -> Tensor:
+        """The pinned buffer that the parameters lie in. Assigning to `.data` takes one out, so it is checked."""
+        layout, parameters = self._layout.buckets[bucket], self._parameters[bucket]
+        members = zip(parameters, layout.members, strict=True)
+        starts = {each.data_ptr() - member.offset * each.itemsize for each, member in members if each.numel()}
+        storage = _flattened.get(starts.pop()) if len(starts) == 1 else None
+        if storage is not None and storage.nbytes() >= layout.size * layout.dtype.itemsize:
+            return torch.empty(0, dtype=layout.dtype).set_(storage, 0, (layout.size,))
+        pages = anonymous_pages(layout.size * layout.dtype.itemsize)
+        flat = tensor_over(pages, layout.size, layout.dtype, pinned(pages, self._device.pin))
+        for parameter, view in zip(parameters, self._views(bucket, flat), strict=True):
+            # DLPack gives each a storage object of its own, so that savers do not take them for tied.
+            parameter.data = torch.from_dlpack(view.copy_(parameter.detach()))
+        _flattened[flat.data_ptr()] = flat.untyped_storage()
+        return flat
+
+    def _views(self, bucket: int, flat: Tensor) -> list[Tensor]:
+        views = ParamBucket.from_layout(self._layout.buckets[bucket], flat).views()
+        return list(map(laid_out_like, self._parameters[bucket], views))
+
+    # The sink of gradients
+
+    def anchors(self, bucket: int) -> Sequence[Tensor]:
+        if bucket in self._early_anchors:
+            return self._early_anchors.pop(bucket)  # Loans that shared a node would add up unfinished copies.
+        with torch.inference_mode(False), torch.enable_grad():
+            return _Land.apply(self._last_download[bucket], *self._parameters[bucket])
+
+    def receive(self, bucket: int, gradients: GradBucket) -> dict[int, Tensor]:
+        self._report("gradients", bucket, "cpu")
+        layout, arrived = self._layout.buckets[bucket], gradients.checked_in | gradients.sparse
+        if not all(is_plain_on(self._device, each) for each in arrived.values()):
+            return {position: gradient.cpu() for position, gradient in arrived.items()}
+        views = self._views(bucket, self._device.host_pool.empty(layout.size, layout.dtype))
+        landing = {position: views[position] for position in arrived}  # Autograd adopts these as `.grad`.
+        self._last_download[bucket][:] = [self._downloads.start(list(landing.values()), list(arrived.values()))]
+        return landing
+
+    # Passes
+
+    def enter(self, phase: str) -> None: ...
+
+    def leave(self, failure: str | None = None) -> None:
+        """Once no copy is in flight, an optimizer may write the weights."""
+        self._early_anchors.clear()
+        self._downloads.let_go()
+        self._downloads.lane.mark().synchronize()
+        self._uploads.mark().synchronize()
+
+    def _report(self, what: str, bucket: int, destination: object) -> None:
+        if self._log_moves:  # As a warning, it shows without any logging setup.
+            names = [member.name for member in self._layout.buckets[bucket].members]
+            phase = "backward" if torch_private.in_backward() else "forward"
+            _log.warning("shardoffload: %s: %s of %s to %s go to %s", phase, what, names[0], names[-1], destination)
