@@ -12,7 +12,7 @@ from shardoffload.memory import Device, Slab, Tiers
 from shardoffload.memory.host import available_memory, return_freed_memory
 from shardoffload.memory.pages import pinned, tensor_over
 from shardoffload.meter import Meter
-from shardoffload.offload import Engine
+from shardoffload.offload import Engine, SavedTensorOffloadContext
 from shardoffload.plan import Layout, Machine, MemoryPlan, Placement, plan_memory
 from shardoffload.plan.budget import mailbox_bytes, resting_dtype
 from shardoffload.sharding.agreement import together
@@ -58,7 +58,9 @@ def shard_model(
     tiers, shards = together(ranks, "allocate its shards", allocate)
     exchange = Exchange(shards, shared, plan, ranks, device, _mailboxes(layout, boxes, ranks, device), meter)
     keep = [index for index, placed in enumerate(plan.tiers) if placed.keep_gathered]
-    engine = Engine(module, layout, exchange, exchange, ranks.sequencer, meter, keep)
+    offloading = SavedTensorOffloadContext(device=device)
+    saved_tensor_hooks = (lambda: offloading) if placement.activations == "cpu" and device.accelerator else None
+    engine = Engine(module, layout, exchange, exchange, ranks.sequencer, meter, keep, saved_tensor_hooks)
     _distribute_parameters(module, shards, ranks, engine, device)
     _distribute_buffers(module, ranks, device)
     if not device.accelerator:
