@@ -9,6 +9,7 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -33,7 +34,7 @@ def _serve(rank, size, rendezvous, connection):
             torch.manual_seed(0)
             result = function(*arguments, **keywords)
             connection.send((True, result))
-        except BaseException:
+        except (Exception, pytest.fail.Exception):
             connection.send((False, traceback.format_exc()))
 
 

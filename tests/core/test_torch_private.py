@@ -1,0 +1,101 @@
+"""Pins what we rely on in torch's private interface, so that a new release fails here first."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from shardoffload import torch_private
+
+
+def test_backward_is_recognised_and_calls_back_at_its_end():
+    seen, leaf = [], torch.ones(1, requires_grad=True)
+    middle = leaf * 2
+    middle.register_hook(lambda _: torch_private.call_when_backward_ends(lambda: seen.append("end")))
+    leaf.register_hook(lambda _: seen.append(torch_private.in_backward()))
+    middle.sum().backward()
+    assert seen == [True, "end"]
+    assert not torch_private.in_backward()
+
+
+def test_a_failed_backward_drops_its_callback_uncalled():
+    seen, leaf = [], torch.ones(1, requires_grad=True)
+
+    def fail(_):
+        def callback():
+            seen.append("called")
+
+        weakref.finalize(callback, seen.append, "dropped")
+        torch_private.call_when_backward_ends(callback)
+        del callback
+        raise KeyError
+
+    leaf.register_hook(fail)
+    gc.disable()
+    try:
+        with pytest.raises(KeyError):
+            (leaf * 2).sum().backward()
+        assert seen == ["dropped"]
+    finally:
+        gc.enable()
+
+
+def test_backward_says_which_leaves_it_will_reach():
+    wanted, other, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    product = wanted * other
+    nodes = [node for node, _ in product.grad_fn.next_functions]
+    product.register_hook(lambda _: seen.extend(map(torch_private.will_run_in_this_backward, nodes)))
+    product.sum().backward(inputs=[wanted])
+    assert seen == [True, False]
+
+
+def test_saved_tensor_hooks_are_noticed():
+    assert not torch_private.saved_tensor_hooks_are_active()
+    with torch.autograd.graph.save_on_cpu():
+        assert torch_private.saved_tensor_hooks_are_active()
+
+
+def test_a_tensor_can_share_another_ones_version():
+    stamp, data = torch.empty(0), torch.ones(3)
+    tensor = torch_private.sharing_version(stamp, data)
+    torch.autograd.graph.increment_version(stamp)
+    assert (torch_private.version(tensor), torch_private.version(data)) == (1, 0)
+    assert tensor.data_ptr() == data.data_ptr()
+
+
+def test_a_plain_tensor_can_stand_in_a_parameter_slot():
+    layer = nn.Linear(1, 1, bias=False)
+    torch_private.parameter_slots(layer)["weight"] = torch.full((1, 1), 3.0)
+    assert layer(torch.ones(1)).item() == 3
+
+
+def test_becoming_a_wrapper_keeps_identity_attributes_and_weak_references():
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    parameter = nn.Parameter(torch.ones(2))
+    parameter.note, reference = "kept", weakref.ref(parameter)
+    like = torch.empty(3, 4, dtype=torch.float64)
+    torch_private.become(parameter, torch_private.make_wrapper(Wrapper, like, like.device))
+    assert type(reference()) is Wrapper
+    assert (parameter.shape, parameter.dtype, parameter.note) == (like.shape, like.dtype, "kept")
+
+
+def test_a_parameters_hooks_can_be_read():
+    parameter = nn.Parameter(torch.ones(1))
+    parameter.register_hook(abs)
+    parameter.register_post_accumulate_grad_hook(print)
+    assert torch_private.user_hooks(parameter) == ([abs], [print])
+
+
+def test_schemas_name_what_an_operation_writes():
+    assert torch_private.written_arguments(torch.ops.aten.add_.Tensor) == [(0, "self")]
+    assert torch_private.written_arguments(torch.ops.aten.add.out) == [(3, "out")]
+
+
+def test_profiling_is_noticed():
+    assert not torch_private.profiling()
+    with torch.profiler.profile():
+        assert torch_private.profiling()
