@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from shardoffload import torch_private
-from shardoffload.offload.loan import _Lent
 
 Unpack = Callable[[], Tensor]
 
@@ -40,7 +39,7 @@ class SavedTensorHooks(torch.autograd.graph.saved_tensors_hooks):
             return _checked(tensor, lambda: tensor)
         if fetch_again := _lenders.get(tensor.untyped_storage()):
             unpack = _cut_again(tensor, fetch_again)
-        elif isinstance(torch_private.viewed(saved), nn.Parameter | _Lent):
+        elif isinstance(torch_private.viewed(saved), nn.Parameter):
             unpack = partial(Tensor.detach, tensor)  # It rests where it is, so stowing it would free nothing.
         else:
             unpack = self.stow(tensor)
