@@ -7,15 +7,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardoffload.checkpoint.files import DTYPES, Source, make_folder, sync, write_safetensors
 from shardoffload.checkpoint.reader import Checkpoint
-from shardoffload.checkpoint.state import ModelState
+from shardoffload.checkpoint.state import ModelState, Parameter
 from shardoffload.checkpoint.task import Task
 from shardoffload.errors import CheckpointError
+from shardoffload.memory.host import return_freed_memory
 from shardoffload.sharding import ShardedModule
 
 MAX_FILE_BYTES = 5 * 10**9
@@ -102,7 +104,7 @@ def export_model(model: ShardedModule, directory: Path, arrange: Callable[[Weigh
         if name not in latest:
             latest.clear()
             ranks.gather(task.purpose, name)
-            latest[name] = state.parameters[name].tensor.whole().to("cpu", state.parameters[name].dtype)
+            latest[name] = _gather(state.parameters[name])
         return latest[name]
 
     def lead(export: Export) -> None:
@@ -113,7 +115,7 @@ def export_model(model: ShardedModule, directory: Path, arrange: Callable[[Weigh
 
     def follow() -> None:
         while (name := ranks.gather(task.purpose, None)[0]) is not None:
-            state.parameters[name].tensor.whole()
+            _gather(state.parameters[name])
 
     weights = {key: Source.of(value) for key, value in state.buffers.items() if isinstance(value, Tensor)}
     for name, parameter in state.parameters.items():
@@ -125,6 +127,12 @@ def export_model(model: ShardedModule, directory: Path, arrange: Callable[[Weigh
         task.step(follow if ranks.rank else partial(lead, export))
 
 
+def _gather(parameter: Parameter) -> Tensor:
+    return_freed_memory()  # Holes left by earlier tensors could otherwise add up to the whole model.
+    shard: Any = parameter.tensor.detach().to(parameter.dtype)  # Casting first makes the whole smaller.
+    return shard.whole().cpu()
+
+
 def saved_weights(checkpoint: Checkpoint) -> Weights:
     """A checkpoint's weights and rank 0's buffers, in the dtypes that the model had before wrapping."""
 
@@ -134,7 +142,7 @@ def saved_weights(checkpoint: Checkpoint) -> Weights:
                 f"{checkpoint.folder} was saved with frozen=False, and lacks {name}. Load it into the model "
                 "that it was trained from, and call model.export()."
             )
-        return checkpoint.read(key).to(dtype)
+        return checkpoint.read(key, dtype)
 
     weights = {}
     for name, node in checkpoint.manifest["ranks"][0]["buffers"].items():

@@ -38,13 +38,13 @@ def read_manifest(folder: Path) -> Manifest:
         text = file.read()
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         manifest = json.loads(text)
-        sound = checksum(text.replace(manifest["checksum"].encode(), _BLANK_CHECKSUM, 1)) == manifest["checksum"]
         if manifest["format"] == FORMAT and manifest["version"] > VERSION:
             raise _NewerFormatError(
                 f"{path} has format version {manifest['version']}, and this release knows none newer than "
                 f"{VERSION}. Upgrade shardoffload."
             )
-        if manifest["format"] == FORMAT and sound:
+        blanked = text.replace(manifest["checksum"].encode(), _BLANK_CHECKSUM, 1)
+        if manifest["format"] == FORMAT and manifest["checksum"] == checksum(blanked):
             return manifest
     raise CheckpointError(f"{path} is damaged, or not from shardoffload. Restore it, or use another checkpoint.")
 

@@ -53,10 +53,10 @@ class Checkpoint:
             wanted = values[start - piece["start"] : stop - piece["start"]]
             destination[start - span.start : stop - span.start].copy_(wanted)
 
-    def read(self, key: str) -> Tensor:
+    def read(self, key: str, dtype: torch.dtype | None = None) -> Tensor:
         """A whole tensor, verified."""
         self.verify(key)
-        whole = torch.empty(self.shape(key), dtype=self.dtype(key), device="cpu")
+        whole = torch.empty(self.shape(key), dtype=dtype or self.dtype(key), device="cpu")
         self.read_into(whole.view(-1), key, range(whole.numel()))
         return whole
 

@@ -24,6 +24,7 @@ from shardoffload.checkpoint.files import Source
 from shardoffload.checkpoint.task import Task
 from shardoffload.errors import CheckpointError
 from shardoffload.integrations.deferred import Deferred, ReadOnAssignment
+from shardoffload.memory.host import return_freed_memory
 from shardoffload.sharding import ShardedModule
 from shardoffload.sharding.module import original_name
 
@@ -50,6 +51,7 @@ def load_sharded(
         for name, weight in on_disk.items():
             parameter: Any = module.get_parameter(name)
             parameter.write_local(weight.read_range(parameter.span) if parameter.span else torch.empty(0))
+            return_freed_memory()
             model.ranks.report_progress()
 
     Task(model.ranks, "load pretrained weights", name_or_path).step(read_own_ranges)
@@ -140,8 +142,9 @@ def arrange_export(module: Any, weights: Weights) -> Export:
 def _arrange_adapters(module: Any, tensors: dict[str, Tensor]) -> Export:
     import peft
 
-    # transformers' add_adapter() gives a model without PEFT's wrapper, whose names the files use.
-    prefix = "" if isinstance(module, peft.PeftModel) else "base_model.model."
+    # transformers' own add_adapter() leaves out PEFT's wrapper, but the files always use the wrapper's names.
+    wrapped = isinstance(module, peft.PeftModel)
+    base, prefix = (module.get_base_model(), "") if wrapped else (module, "base_model.model.")
     folders = {name: Path("" if name == "default" else name) for name in module.peft_config}
     files = {}
     for name, folder in folders.items():
@@ -149,12 +152,14 @@ def _arrange_adapters(module: Any, tensors: dict[str, Tensor]) -> Export:
         files[str(folder / peft.utils.SAFETENSORS_WEIGHTS_NAME)] = _as_sources(adapter, prefix)
 
     def write_configs(root: Path) -> None:
-        base = type(module if prefix else module.get_base_model())
+        origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
         for name, folder in folders.items():
             config = copy.copy(module.peft_config[name])
-            config.inference_mode = True
-            origin = {"base_model_class": base.__name__, "parent_library": base.__module__}
+            config.inference_mode |= wrapped
+            config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", "") or None
             config.save_pretrained(root / folder, auto_mapping_dict=None if config.task_type else origin)
+        if not wrapped and module.can_generate():
+            module.generation_config.save_pretrained(root)
 
     return Export(files, write_configs)
 

@@ -25,7 +25,9 @@ MODELS = {
     ),
     "tied-bias": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)),
     "kept-in-fp32": lambda: transformers.T5ForConditionalGeneration(
-        transformers.T5Config(37, d_model=16, d_kv=4, d_ff=24, num_layers=1, num_heads=2, decoder_start_token_id=0)
+        transformers.T5Config(
+            vocab_size=37, d_model=16, d_kv=4, d_ff=24, num_layers=1, num_heads=2, decoder_start_token_id=0
+        )
     ),
 }
 TOKENS = torch.arange(10).view(2, 5)
