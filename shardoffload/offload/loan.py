@@ -25,8 +25,9 @@ class _Lent(nn.Parameter):
         return self.detach()
 
     @data.setter
-    def data(self, _: Tensor) -> None:
-        raise RuntimeError(f"A weight {WRITTEN_IN_A_PASS}")
+    def data(self, values: Tensor) -> None:
+        if values is not self:  # `module.to()` assigns even when it has nothing to change.
+            raise RuntimeError(f"A weight {WRITTEN_IN_A_PASS}")
 
 
 class _Lend(torch.autograd.Function):
