@@ -54,6 +54,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
             parameter.register_post_accumulate_grad_hook(hook)
 
     @classmethod
+    @torch_private.never_compile
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         if function is torch.autograd.grad:

@@ -111,6 +111,7 @@ class ShardedTensor(Tensor):
     __reduce_ex__ = data_ptr = untyped_storage = share_memory_ = _refuse
 
     @classmethod
+    @torch_private.never_compile
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch_private.without_torch_function():
             return _route(operation)(operation, args, kwargs or {})
