@@ -1,0 +1,177 @@
+"""Every dense optimizer in `torch.optim`, and the ways in which loops use them."""
+
+import copy
+import inspect
+import os
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardoffload
+from shardoffload.sharding import ShardedTensor
+from shardoffload.sharding.piece import Piece
+from tests.reference import (
+    TinyModel,
+    assert_same_weights,
+    backward_on_both,
+    call_model,
+    sgd,
+    train_both,
+    wrap_with_reference,
+)
+from tests.scenarios.harness import everywhere, on_ranks
+
+KINDS = {name: kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
+STOCK = sorted(KINDS.keys() - {"Optimizer", "SparseAdam", "LBFGS"})
+NEED_WHOLE_TENSORS = {"Adafactor", "Muon", "Rprop"}
+OPTIONS = {"lr": 0.01, "weight_decay": 0.1, "momentum": 0.9, "nesterov": True, "amsgrad": True, "centered": True}
+
+
+def forms_of(name):
+    """The optimizer in each of its implementations, with every option that adds state or arithmetic."""
+    accepted = inspect.signature(getattr(torch.optim, name)).parameters
+    options = {key: value for key, value in OPTIONS.items() if key in accepted}
+    forms = [{}, *({key: True} for key in ("foreach", "fused") if key in accepted)]
+    return [partial(getattr(torch.optim, name), **options, **form) for form in forms]
+
+
+def step_both(model, reference, make, steps=2):
+    """Both see the same gradients, bit for bit, so that the optimizers alone are compared."""
+    pair = [
+        [p for p in each.parameters() if p.ndim == 2 or make.func is not torch.optim.Muon]
+        for each in (model, reference)
+    ]
+    optimizers = [make(each) for each in pair]
+    for step in range(steps):
+        call_model(model, step, dist.get_rank()).backward()
+        for ours, theirs in zip(*pair, strict=True):
+            theirs.grad = ours.grad.whole()
+        with mock.patch.object(Piece, "gather", autospec=True, side_effect=Piece.gather) as gather:
+            optimizers[0].step()
+        assert gather.called == (make.func.__name__ in NEED_WHOLE_TENSORS), make
+        optimizers[1].step()
+        model.zero_grad()
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("name", STOCK)
+@everywhere
+def test_every_stock_optimizer(setup, name):
+    model, reference = wrap_with_reference(TinyModel(blocks=1), setup)
+    for make in forms_of(name):
+        step_both(model, reference, make)
+
+
+@pytest.mark.parametrize("line_search", [None, "strong_wolfe"])
+@everywhere
+def test_lbfgs_follows_the_mean_loss(setup, line_search):
+    model, reference = wrap_with_reference(TinyModel(blocks=1).double(), setup)
+    for each, ranks in ((model, [dist.get_rank()]), (reference, range(dist.get_world_size()))):
+        optimizer = torch.optim.LBFGS(each.parameters(), lr=4, max_iter=3, line_search_fn=line_search)
+
+        def closure(each=each, ranks=ranks):
+            each.zero_grad()
+            (loss := torch.stack([call_model(each, 0, rank) for rank in ranks]).mean()).backward()
+            return loss
+
+        optimizer.step(closure)
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("kind", [shardoffload.AdamW, torch.optim.AdamW])
+@everywhere
+def test_groups_a_scheduler_and_closures(setup, kind):
+    def train(model, kind, ranks):
+        named = dict(model.named_parameters())
+        groups = [
+            {"params": [p for name, p in named.items() if p.ndim < 2 and "norm" not in name], "weight_decay": 0},
+            {"params": [p for name, p in named.items() if "norm" in name], "lr": 0.1, "betas": (0.5, 0.9)},
+            {"params": [p for p in named.values() if p.ndim == 2], "weight_decay": 0.3},
+        ]
+        optimizer = kind(groups, lr=0.01)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.01, 0.1, 0.03], total_steps=5)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := torch.stack([call_model(model, scheduler.last_epoch, rank) for rank in ranks]).mean()).backward()
+            return loss
+
+        for _ in range(4):
+            assert optimizer.step(closure).requires_grad
+            scheduler.step()
+        return [[p.shape for p in group["params"]] for group in groups]
+
+    model, reference = wrap_with_reference(TinyModel().double(), setup)
+    assert train(model, kind, [dist.get_rank()]) == train(reference, torch.optim.AdamW, range(dist.get_world_size()))
+    assert_same_weights(model, reference)
+
+
+@everywhere
+def test_several_optimizers_share_one_model(setup):
+    model, reference = wrap_with_reference(TinyModel().double(), setup)
+    optimizers = [
+        make([p for p in each.parameters() if p.ndim == ndim])
+        for each, adamw in ((model, shardoffload.AdamW), (reference, torch.optim.AdamW))
+        for ndim, make in enumerate([sgd, adamw, torch.optim.Adafactor])
+    ]
+    for step in range(3):
+        backward_on_both(model, reference, step)
+        model.clip_grad_norm_(0.5)
+        nn.utils.clip_grad_norm_(reference.parameters(), 0.5)
+        for each in optimizers:
+            each.step()
+            each.zero_grad()
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("kind", [shardoffload.AdamW, torch.optim.AdamW, torch.optim.Adagrad])
+@everywhere
+def test_an_optimizer_that_was_built_and_used_before_wrapping(setup, kind):
+    module = TinyModel(blocks=1).double()
+    reference = copy.deepcopy(module)
+    stock = torch.optim.AdamW if kind is shardoffload.AdamW else kind
+    ours, theirs = kind(module.parameters()), stock(reference.parameters())
+    for each, optimizer in ((module, ours), (reference, theirs)):
+        call_model(each, 9, 0).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model, _ = wrap_with_reference(module, setup)
+    train_both(model, reference, optimizer=lambda _: ours, reference_optimizer=lambda _: theirs)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@everywhere
+def test_evaluating_before_the_optimizer_is_built(setup, mode):
+    model, reference = wrap_with_reference(TinyModel().double(), setup)
+    with mode():
+        torch.testing.assert_close(call_model(model.eval(), 0, 0), call_model(reference, 0, 0))
+    train_both(model.train(), reference, optimizer=shardoffload.AdamW, reference_optimizer=torch.optim.AdamW)
+
+
+@pytest.mark.parametrize("kind", [shardoffload.AdamW, torch.optim.AdamW])
+@on_ranks(2)
+def test_optimizer_state_is_sharded_and_can_be_rolled_back(kind):
+    model, reference = wrap_with_reference(TinyModel().double())
+    ours, theirs = kind(model.parameters()), torch.optim.AdamW(reference.parameters())
+    train = partial(
+        train_both, model, reference, optimizer=lambda _: ours, reference_optimizer=lambda _: theirs, steps=1
+    )
+    train()
+    assert all(isinstance(state["exp_avg"], ShardedTensor) for state in ours.state.values())
+    kept = {each: copy.deepcopy(each.state_dict()) for each in (model, ours, reference, theirs)}
+    train()
+    for each, state in kept.items():
+        each.load_state_dict(state)
+    train()
+
+
+@on_ranks(2)
+def test_training_needs_no_compiler():
+    with mock.patch.dict(os.environ, PATH=""), mock.patch("subprocess.Popen", side_effect=FileNotFoundError):
+        for kind in (shardoffload.AdamW, partial(torch.optim.AdamW, fused=True)):
+            pair = wrap_with_reference(TinyModel().double(), "simulated")
+            train_both(*pair, optimizer=kind, reference_optimizer=torch.optim.AdamW, steps=1)

@@ -1,0 +1,317 @@
+"""Weights that are read or written somewhere other than their own module's forward."""
+
+import io
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.reference import (
+    TinyModel,
+    assert_same_gradients,
+    assert_same_weights,
+    backward_on_both,
+    call_model,
+    sgd,
+    tokens_for,
+    train_both,
+    wrap_with_reference,
+)
+from tests.scenarios.harness import everywhere, on_ranks
+from tests.scenarios.models import Routed, along
+
+
+class FusedLoss(torch.autograd.Function):
+    """Like the real ones, it works out the weight's gradient in forward."""
+
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        logits = hidden @ weight.t()
+        ctx.save_for_backward(logits.softmax(-1).t() @ hidden, logits.softmax(-1), weight)
+        return logits.logsumexp(-1).sum()
+
+    @staticmethod
+    def backward(ctx, slope):
+        of_weight, probabilities, weight = ctx.saved_tensors
+        return slope * probabilities @ weight, slope * of_weight
+
+
+class NeverCallsItsHead(TinyModel):
+    def forward(self, tokens, loss):
+        return loss(self.blocks[0](self.embedding(tokens)).flatten(0, 1), self.head.weight) / tokens.numel()
+
+
+def unfused_loss(hidden, weight):
+    return nn.functional.linear(hidden.to(weight.dtype), weight).logsumexp(-1).sum()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@everywhere
+def test_a_loss_that_takes_the_heads_weight(setup, tied):
+    def loss_of(model, step, rank):
+        return model(tokens_for(step, rank), [FusedLoss.apply, unfused_loss, lambda h, _: h.sum()][(step + rank) % 3])
+
+    train_both(*wrap_with_reference(NeverCallsItsHead(tied=tied), setup), loss_of)
+
+
+@everywhere
+def test_the_heads_weight_is_used_after_the_model_returns(setup):
+    def loss_of(model, step, rank):
+        hidden = model(tokens_for(step, rank), lambda hidden, _: hidden)
+        return FusedLoss.apply(hidden, model.head.weight) / 14 + unfused_loss(hidden, model.embedding.weight) / 14
+
+    train_both(*wrap_with_reference(NeverCallsItsHead(tied=False), setup), loss_of)
+
+
+PENALTIES = {
+    "squares": lambda model: sum(each.square().sum() for each in model.parameters()),
+    "norms": lambda model: sum(each.norm() + each.norm(1) for each in model.parameters() if each.ndim == 2),
+    "flattened": lambda model: nn.utils.parameters_to_vector(model.parameters()).abs().mean(),
+    "orthogonality": lambda model: (model.head.weight.T @ model.head.weight - torch.eye(11))[1:].square().mean(),
+}
+
+
+@pytest.mark.parametrize("penalty", PENALTIES)
+@everywhere
+def test_a_penalty_on_the_parameters(setup, penalty):
+    def loss_of(model, step, rank):
+        terms = [lambda: along([0], [2, 1])(model, step, rank), lambda: 0.01 * PENALTIES[penalty](model)]
+        return sum(term() for term in terms[:: (-1) ** step])
+
+    train_both(*wrap_with_reference(Routed(), setup), loss_of, steps=2)
+
+
+@everywhere
+def test_a_penalty_alone_and_one_inside_forward(setup):
+    def loss_of(model, step, rank):
+        def penalised(block, hidden):
+            return block(hidden) * (1 + 0.001 * rank * PENALTIES["squares"](model))
+
+        return model(tokens_for(step, rank), run=penalised) if step else 0.01 * PENALTIES["norms"](model)
+
+    train_both(*wrap_with_reference(Routed(), setup), loss_of)
+
+
+@everywhere
+def test_hooks_on_parameters_see_the_mean_gradient(setup):
+    def clamp(gradient):
+        return gradient.clamp(-0.01, 0.01)
+
+    module = Routed()
+    module.head.weight.register_hook(clamp)
+    model, reference = wrap_with_reference(module, setup)
+    reference.head.weight.register_hook(clamp)
+    seen = {model: [], reference: []}
+    for each, norms in seen.items():
+        each.blocks[0].up.weight.register_hook(lambda gradient: gradient * torch.arange(11))
+        each.blocks[1].gain.register_hook(lambda gradient, norms=norms: norms.append(gradient.norm()))
+        each.blocks[2].gain.register_hook(lambda gradient: 1 / 0).remove()
+    for step in range(2):
+        backward_on_both(model, reference, step, along([0], [1, 2]))
+    assert_same_gradients(model, reference)
+    assert len(seen[model]) == 2
+    torch.testing.assert_close(seen[model], seen[reference])
+
+
+@everywhere
+def test_an_optimizer_that_steps_in_backward(setup):
+    pair = wrap_with_reference(TinyModel(), setup)
+    for parameter in (parameter for each in pair for parameter in each.parameters()):
+        optimizer = sgd([parameter])
+        parameter.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step() or o.zero_grad())
+    for step in range(3):
+        backward_on_both(*pair, step)
+    assert_same_weights(*pair)
+
+
+@everywhere
+def test_hooks_on_modules_see_whole_weights(setup):
+    pair = wrap_with_reference(TinyModel(), setup)
+    for model in pair:
+        model.blocks[0].register_forward_pre_hook(lambda block, args: args[0] * block.up.weight.mean(0), prepend=True)
+        model.blocks[1].register_forward_hook(lambda block, args, output: output + block.down.bias)
+        model.blocks[2].register_full_backward_hook(lambda block, slopes, _: (slopes[0] * block.gain.detach(),))
+    train_both(*pair)
+
+
+READS = [
+    lambda weight: weight.sum(),
+    lambda weight: weight.mean(0),
+    lambda weight: weight[3:20:2, 1] * 2,
+    lambda weight: weight.detach().T.contiguous(),
+    lambda weight: weight.T.reshape(-1),
+    lambda weight: weight.data.double() / 3,
+    lambda weight: weight.to(torch.bfloat16),
+    lambda weight: weight.to("cpu", copy=True),
+    lambda weight: weight.cpu().flatten()[5].item(),
+    lambda weight: weight.tolist(),
+    lambda weight: weight.detach().numpy().copy(),
+    lambda weight: weight.norm(dim=1),
+    lambda weight: weight.norm(0),
+    lambda weight: torch.linalg.vector_norm(weight, -float("inf")),
+    lambda weight: torch.linalg.matrix_norm(weight),
+    lambda weight: weight.abs().max(),
+    lambda weight: (weight > 0).sum(),
+    lambda weight: weight[weight > 0.1],
+    lambda weight: weight.isfinite().all(),
+    lambda weight: torch.where(weight > 0, weight, 0.5),
+    lambda weight: torch.equal(weight, weight.T.T),
+    lambda weight: torch.allclose(weight, weight + 1),
+    lambda weight: torch.cat([weight, weight * 2]),
+    lambda weight: torch.stack(weight.chunk(11, 1)),
+    lambda weight: torch.stack([row.sum() for row in weight]),
+    lambda weight: weight * torch.full((11,), dist.get_rank()),
+    lambda weight: weight.expand(2, 23, 11) + 1,
+    lambda weight: nn.functional.linear(torch.ones(11), weight),
+    lambda weight: nn.functional.embedding(torch.tensor([22, 0]), weight),
+    lambda weight: torch.ones(23, 11).copy_(weight),
+    lambda weight: torch.tensor(1.0).double() * weight,
+    lambda weight: weight.new_tensor([1, 2]),
+    lambda weight: torch.zeros_like(weight, dtype=torch.int8),
+    lambda weight: torch.stack(torch._foreach_max([weight.detach(), -weight.detach()])),
+]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@on_ranks(2, 3)
+def test_reading_a_weight_between_steps_gives_the_whole_tensors_answer(mode):
+    model, reference = wrap_with_reference(TinyModel())
+    for number, read in enumerate(READS):
+        with mode():
+            ours, theirs = read(model.head.weight), read(reference.head.weight)
+            ours = ours.whole() if hasattr(ours, "whole") else ours
+        torch.testing.assert_close(ours, theirs, msg=lambda message, number=number: f"read {number}: {message}")
+
+
+def swap_and_restore(weight):
+    kept, weight.data = weight.data, torch.zeros(23, 11)
+    assert weight.abs().sum() == 0
+    weight.data = kept * 2
+
+
+EDITS = [
+    lambda weight: weight.mul_(0.5),
+    lambda weight: weight.data.clamp_(-0.1, 0.1),
+    lambda weight: weight[5].zero_(),
+    lambda weight: weight[:, 1:3].add_(1),
+    lambda weight: weight.T[2].fill_(0.25),
+    lambda weight: weight.view(-1)[100:150].neg_(),
+    lambda weight: weight.__setitem__(weight < 0, 0.125),
+    lambda weight: weight.add_(torch.arange(11)),
+    lambda weight: weight.div_(weight.norm(dim=1, keepdim=True)),
+    lambda weight: weight.sub_(weight.mean()),
+    lambda weight: weight.fill_diagonal_(3),
+    lambda weight: weight.masked_fill_(torch.arange(11) == 4, 2),
+    lambda weight: weight.copy_(weight.flip(0)),
+    lambda weight: torch.add(weight, 1, out=weight),
+    lambda weight: nn.utils.vector_to_parameters(torch.linspace(-1, 1, 253), [weight]),
+    swap_and_restore,
+    lambda weight: nn.init.trunc_normal_(weight, generator=torch.Generator().manual_seed(1)),
+    lambda weight: nn.init.orthogonal_(weight, generator=torch.Generator().manual_seed(1)),
+]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@everywhere
+def test_editing_a_weight_between_steps_edits_the_whole_tensor(setup, mode):
+    model, reference = wrap_with_reference(TinyModel(blocks=1), setup, compute_dtype=torch.float64)
+    for number, edit in enumerate(EDITS):
+        with mode():
+            edit(model.head.weight)
+        with torch.no_grad():
+            edit(reference.head.weight)
+        torch.testing.assert_close(model.head.weight.whole(), reference.head.weight, msg=f"edit {number}")
+    torch.testing.assert_close(call_model(model, 0, 0), call_model(reference, 0, 0))
+
+
+@on_ranks(2)
+def test_a_random_fill_is_rank_zeros_even_across_replicas():
+    for shard_size in (1, 2):
+        model, reference = wrap_with_reference(TinyModel(), shard_size=shard_size)
+        for each, seed in ((model, dist.get_rank()), (reference, 0)):
+            torch.manual_seed(seed)
+            each.blocks[0].up.reset_parameters()
+        train_both(model, reference, steps=1)
+
+
+@everywhere
+def test_summoned_weights_are_whole_and_rank_zeros_edits_are_kept(setup):
+    model, reference = wrap_with_reference(TinyModel(), setup)
+    train_both(model, reference, steps=1)
+    loss = call_model(model, 0, 0)
+    with model.summon_full_params():
+        assert all(type(each) is nn.Parameter for each in model.parameters())
+        assert model.head.weight is model.embedding.weight
+        torch.testing.assert_close(model.state_dict(), reference.state_dict())
+    loss.backward()  # Reading changed nothing.
+    model.zero_grad()
+    bias = model.blocks[1].up.bias
+    with model.summon_full_params(model.blocks[1]), torch.no_grad():
+        assert type(model.blocks[0].gain) is not nn.Parameter
+        for each in (model, reference) if dist.get_rank() == 0 else (reference,):
+            each.blocks[1].up.weight[3:] = 0.5
+            each.blocks[1].down.weight.data = torch.ones(11, 23) / 9
+            each.blocks[1].gain = nn.Parameter(torch.tensor(0.1))
+        for each in (bias, reference.blocks[1].up.bias):
+            each.data.numpy()[0] = 7
+    train_both(model, reference, steps=1)
+
+
+@on_ranks(2)
+def test_what_goes_wrong_inside_summon_changes_no_weight():
+    model, reference = wrap_with_reference(TinyModel())
+    with pytest.raises(RuntimeError, match="outside summon_full_params"), model.summon_full_params():
+        model.head.weight.data.zero_()
+        call_model(model, 0, 0)
+    with pytest.raises(RuntimeError, match="changed shape"), model.summon_full_params():
+        model.head.weight.data = torch.zeros(24, 11) if dist.get_rank() == 1 else model.head.weight.data * 2
+    train_both(model, reference, steps=1)
+
+
+@on_ranks(2)
+def test_a_shard_never_passes_for_the_whole_tensor():
+    model, reference = wrap_with_reference(TinyModel())
+    weight = model.head.weight
+    for leak in (
+        pickle.dumps,
+        lambda each: torch.save({"weight": each.data}, io.BytesIO()),
+        lambda each: each.data_ptr(),
+    ):
+        with pytest.raises(RuntimeError, match="full_state_dict"):
+            leak(weight)
+    with pytest.raises(ValueError, match="read-only"):
+        weight.detach().numpy()[0] = 1
+    with pytest.raises(RuntimeError, match="before wrapping"):
+        model.module.half()
+    with pytest.raises(RuntimeError, match="summon_full_params"):
+        weight.data.t_()
+    if dist.get_rank() == 1:
+        assert "on rank 1" in f"{weight}" and "Linear" in repr(model)
+    train_both(model, reference, steps=1)
+
+
+@on_ranks(2)
+def test_weights_that_are_swapped_in_are_never_silently_ignored():
+    model, reference = wrap_with_reference(TinyModel())
+    call_model(model, 0, 0)
+    others = {name: 2 * each.detach() for name, each in reference.named_parameters()}
+    with pytest.raises(RuntimeError, match="replaced after wrapping"):
+        torch.func.functional_call(model.module, others, tokens_for(0, 0))
+    train_both(model, reference, steps=1)
+
+
+@pytest.mark.parametrize("write", ["in place", "through data", "by assigning data"])
+@everywhere
+def test_writing_a_weight_inside_forward_is_a_clear_error(setup, write):
+    def writing(block, hidden):
+        with torch.no_grad():
+            if write == "by assigning data":
+                block.gain.data = block.gain * 2
+            (block.gain.data if write == "through data" else block.gain).mul_(2)
+        return block(hidden)
+
+    model, _ = wrap_with_reference(Routed(), setup)
+    with pytest.raises(RuntimeError, match="Change weights between steps"):
+        model(tokens_for(0, 0), run=writing)
