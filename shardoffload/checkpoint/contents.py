@@ -34,7 +34,7 @@ class Contents:
         self._pieces: dict[Piece, Source] = {}
         self._fingerprint_shares: dict[str, int] = {}
 
-    def collect(self, optimizers: list[Optimizer], extra: Any, frozen: bool) -> dict[str, Any]:
+    def collect(self, optimizers: list[Optimizer], extra: Any, frozen: bool | list[str]) -> dict[str, Any]:
         """Returns this rank's announcement: what the others need to know of its state."""
         state = ModelState(self._model)
         state.require_values()
@@ -73,10 +73,10 @@ class Contents:
         taken = {key for each in announcements[: self._ranks.rank] for key in each["plain"]}
         return {piece: source for piece, source in self._pieces.items() if piece.key not in taken}
 
-    def _parameter(self, name: str, parameter: Parameter, frozen: bool) -> dict[str, Any]:
+    def _parameter(self, name: str, parameter: Parameter, frozen: bool | list[str]) -> dict[str, Any]:
         tensor = parameter.tensor
         entry = {"names": parameter.names, "shape": list(tensor.shape), "dtype": DTYPE_NAMES[parameter.dtype]}
-        if frozen or tensor.requires_grad:
+        if tensor.requires_grad or (name in frozen if isinstance(frozen, list) else frozen):
             return {**entry, "tensor": self._store(f"parameters/{name}", tensor)}
         share = fingerprint_share(tensor.local(), tensor.span.start) if self._first_replica else 0
         self._fingerprint_shares[name] = share
