@@ -29,19 +29,20 @@ class SimulatedDevice(Device):
         capacity: int | None = None,
         *,
         delay: float = 0.0,
-        bandwidth: float = float("inf"),
+        bandwidth: float | None = None,
         peer_access: bool = True,
         seed: int = 0,
     ) -> None:
         super().__init__()
         self.capacity = capacity
+        self.link_bandwidth = bandwidth or 0.0
         self.peer_access = peer_access
         self.allocated = self.peak = 0
         self._lock = threading.RLock()
         generator = random.Random(seed)
-        self._duration = lambda nbytes: generator.uniform(0, delay) + nbytes / bandwidth
+        self._duration = lambda nbytes: generator.uniform(0, delay) + (nbytes / bandwidth if bandwidth else 0)
 
-    def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
+    def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         nbytes = numel * dtype.itemsize
         if self.capacity is not None and self.allocated + nbytes > self.capacity:
             raise torch.OutOfMemoryError(

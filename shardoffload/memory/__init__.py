@@ -2,7 +2,8 @@
 
 from shardoffload.memory.cuda import CudaDevice
 from shardoffload.memory.device import Device, Event, Lane
+from shardoffload.memory.relay import Relay
 from shardoffload.memory.select import open_device
 from shardoffload.memory.tiers import Slab, Tiers
 
-__all__ = ["CudaDevice", "Device", "Event", "Lane", "Slab", "Tiers", "open_device"]
+__all__ = ["CudaDevice", "Device", "Event", "Lane", "Relay", "Slab", "Tiers", "open_device"]

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from shardoffload.errors import MemoryBudgetError
 from shardoffload.memory.device import Device, Event, Lane
+from shardoffload.memory.host import cores_near, link_bandwidth
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every context
 
@@ -48,14 +50,16 @@ class CudaDevice(Device):
 
     def __init__(self, device: torch.device, pin_memory: bool) -> None:
         self.torch_device = device
-        self.capacity = torch.cuda.get_device_properties(device).total_memory
+        gpu = torch.cuda.get_device_properties(device)
+        slot = Path(f"/sys/bus/pci/devices/{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
+        self.capacity, self.link_bandwidth, self.near_cores = gpu.total_memory, link_bandwidth(slot), cores_near(slot)
         others = [index for index in range(torch.cuda.device_count()) if index != device.index]
         # A rank that sees only its own GPU cannot tell, and leaves the choice of route to NCCL.
         self.peer_access = not others or any(torch.cuda.can_device_access_peer(device, i) for i in others)
         self.pin = partial(_register, device=device) if pin_memory else None
         super().__init__()
 
-    def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
+    def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         with torch.inference_mode(False):
             return torch.empty(numel, dtype=dtype, device=self.torch_device)
 
@@ -77,7 +81,8 @@ def _register(pages: Tensor, device: torch.device) -> Callable[[], None]:
             )
 
     def unregister() -> None:
-        torch.cuda.synchronize(device)  # A copy may still be using the pages.
-        runtime.cudaHostUnregister(pages.data_ptr())
+        with torch.cuda.device(device):  # On a thread that has chosen none, GPU 0 would get a context.
+            torch.cuda.synchronize()  # A copy may still be using the pages.
+            runtime.cudaHostUnregister(pages.data_ptr())
 
     return unregister

@@ -7,6 +7,7 @@ Device buffers belong to compute, so compute waits for a buffer's last event bef
 Host buffers are read, written or dropped only after `synchronize` on theirs.
 """
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -46,15 +47,27 @@ class Device:
     accelerator = False  # whether it has memory of its own
     peer_access = True  # whether it has a direct link to the host's other devices
     capacity: int | None = None
+    link_bandwidth = 0.0  # bytes per second from the host by its specification, if known
+    near_cores: frozenset[int] = frozenset()  # those of its NUMA node, if known
     pin: Pin | None = None
     torch_device = torch.device("cpu")
 
     def __init__(self) -> None:
         self.host_pool = Pool(self.pin)
+        self.buffer_peak = 0  # bytes of an accelerator's passing buffers
+        self._buffers: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """A flat tensor on the device, with a storage of its own."""
+        return self.host_pool.empty(numel, dtype)
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """A flat buffer on the device, with a storage of its own."""
-        return self.host_pool.empty(numel, dtype)
+        """Allocates a passing buffer."""
+        buffer = self.allocate(numel, dtype)
+        if self.accelerator:
+            self._buffers.add(buffer.untyped_storage())
+            self.buffer_peak = max(self.buffer_peak, sum(each.nbytes() for each in self._buffers))
+        return buffer
 
     def lane(self) -> Lane:
         return Lane()

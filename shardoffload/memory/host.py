@@ -2,13 +2,14 @@
 
 import ctypes
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
 
-_HEADROOM = 0.1  # of what is available, left to activations, data loaders and the system
+HEADROOM = 0.1  # of what is available, left to activations, data loaders and the system
 _CGROUP = Path("/sys/fs/cgroup")
 # Each cgroup version's limit, its statistics, and those of them that cannot be reclaimed.
 _CGROUP_MEMORY = [
@@ -17,15 +18,15 @@ _CGROUP_MEMORY = [
 ]
 
 
-def available_memory() -> int:
-    """What the host can give within the container's limit, less headroom."""
+def available_memory(headroom: float = HEADROOM) -> int:
+    """What the host can give within the container's limit."""
     available = psutil.virtual_memory().available
     for limit, statistics, in_use in _CGROUP_MEMORY:
         with suppress(OSError, ValueError, KeyError):  # No such controller, or a limit of "max".
             counts = dict(line.split() for line in (_CGROUP / statistics).read_text().splitlines())
             room = int((_CGROUP / limit).read_text()) - sum(int(counts[key]) for key in in_use)
             available = min(available, room)
-    return int(available * (1 - _HEADROOM))
+    return int(available * (1 - headroom))
 
 
 def claim_fair_share_of_cores(ranks_on_host: int) -> None:
@@ -46,6 +47,41 @@ def _usable_cores() -> int:
         quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
         cores = min(cores, quota // period)
     return cores
+
+
+def cores_near(slot: Path) -> frozenset[int]:
+    """The cores on the NUMA node of the PCI device that sysfs describes in `slot`."""
+    with suppress(OSError):  # Some virtual machines do not say.
+        mask = int((slot / "local_cpus").read_text().replace(",", ""), 16)
+        return frozenset(core for core in range(mask.bit_length()) if mask >> core & 1)
+    return frozenset()
+
+
+def link_bandwidth(slot: Path) -> float:
+    """The bytes per second of the narrowest link on the way to a PCI device, or 0 if none is known."""
+    bandwidths = []
+    for hop in (slot.resolve(), *slot.resolve().parents):
+        with suppress(OSError, ValueError):  # Not a link, or a speed of "Unknown". The current one drops when idle.
+            gigatransfers = float((hop / "max_link_speed").read_text().split()[0])
+            bandwidths.append(gigatransfers * 1e9 / 8 * int((hop / "current_link_width").read_text()))
+    return min(bandwidths, default=0.0)
+
+
+def stay_on(cores: frozenset[int]) -> None:
+    """Keeps this thread, and those that it starts, on `cores`, if they are enough for the rank's threads."""
+    if len(allowed := cores & os.sched_getaffinity(0)) >= torch.get_num_threads():
+        os.sched_setaffinity(0, allowed)
+
+
+@contextmanager
+def staying_on(cores: frozenset[int]) -> Iterator[None]:
+    """A page belongs to the node of the thread that first touches it."""
+    before = os.sched_getaffinity(0)
+    stay_on(cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def return_freed_memory() -> None:

@@ -1,5 +1,6 @@
 """Tensors over mapped pages, and a pool that reuses them."""
 
+import math
 import mmap
 import threading
 import weakref
@@ -13,12 +14,20 @@ from torch import Tensor
 # Called with fresh pages before their first use. What it returns is called before they are unmapped.
 Pin = Callable[[Tensor], Callable[[], None]]
 
+_MADV_WIPEONFORK = 18
 
-def anonymous_pages(nbytes: int) -> mmap.mmap:
-    """Zeros that cost nothing until touched, and go back to the system when dropped."""
+
+def anonymous_pages(nbytes: int, inherited: bool = True) -> mmap.mmap:
+    """Zeros that cost nothing until touched, and go back to the system when dropped.
+
+    If a forked process, such as a data loader's worker, inherits them, the next write to them makes a copy.
+    """
     pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(OSError):  # Huge pages only save faults, and not every kernel has them.
         pages.madvise(mmap.MADV_HUGEPAGE)
+    if not inherited:
+        with suppress(OSError):
+            pages.madvise(_MADV_WIPEONFORK)
     return pages
 
 
@@ -46,16 +55,27 @@ class Pool:
         self._pin = pin
         self._free: list[mmap.mmap] = []
         self._lock = threading.Lock()
+        self._unpin: dict[mmap.mmap, weakref.finalize] = {}
         self.nbytes = 0
+        self.limit: float = math.inf  # beyond which free buffers are given up
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         nbytes = numel * dtype.itemsize
         with self._lock:  # Returns only append, so they need no lock and may come from the collector.
-            fitting = [pages for pages in self._free if nbytes <= len(pages) <= 2 * nbytes]
-            if fitting:
+            # A buffer that is larger than need be is lent only if there is room to replace it.
+            largest = max(nbytes, min(2 * nbytes, self.limit - self.nbytes))
+            if fitting := [pages for pages in self._free if nbytes <= len(pages) <= largest]:
                 self._free.remove(pages := min(fitting, key=len))
             else:
-                pages = anonymous_pages(nbytes)
-                weakref.finalize(self, pinned(pages, self._pin)).atexit = False
-                self.nbytes += nbytes
+                pages = self._grow(nbytes)
         return tensor_over(pages, numel, dtype, lambda: self._free.append(pages))
+
+    def _grow(self, nbytes: int) -> mmap.mmap:
+        while self._free and self.nbytes + nbytes > self.limit:
+            self.nbytes -= len(idle := self._free.pop(0))
+            self._unpin.pop(idle)()
+        pages = anonymous_pages(nbytes, inherited=False)
+        self._unpin[pages] = unpin = weakref.finalize(self, pinned(pages, self._pin))
+        unpin.atexit = False
+        self.nbytes += len(pages)
+        return pages

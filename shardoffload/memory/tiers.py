@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections import Counter
-from collections.abc import Callable
 
 import torch
 from humanfriendly import format_size
@@ -13,33 +12,72 @@ from shardoffload.errors import MemoryBudgetError
 from shardoffload.memory.device import Device
 from shardoffload.memory.disk import Scratch
 from shardoffload.memory.pages import anonymous_pages, pinned, tensor_over
+from shardoffload.memory.relay import Relay
 from shardoffload.plan import Kind, MemoryPlan, Tier
+from shardoffload.plan.costs import Bytes, total
 
 
 class Slab:
     """A flat tensor that starts as zeros and stays on its tier."""
 
-    def __init__(self, tensor: Tensor, tier: Tier, touch: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, tensor: Tensor, tier: Tier, inherited: bool = True) -> None:
         self._tensor = tensor
-        self._touch = touch
+        self._only_in = None if inherited else os.getpid()
         self.tier = tier
         self.dtype = tensor.dtype
         self.device = tensor.device
 
     def open(self) -> Tensor:
-        """The tensor. Ask again for each use, so that the disk tier knows what to keep resident."""
-        self._touch()
+        """The tensor. Ask again for each use, because the disk tier keeps it in memory while it is held."""
+        if self._only_in and self._only_in != os.getpid():
+            raise RuntimeError("A forked process cannot use a sharded model's state. Use it in the rank itself.")
         return self._tensor
+
+    def read(self) -> Tensor:
+        """Opens it to read all of it, in an order that every step repeats."""
+        return self.open()
+
+    def discard(self) -> None:
+        """Says that the values are about to be overwritten."""
+
+
+class _DiskSlab(Slab):
+    def __init__(self, scratch: Scratch, numel: int, dtype: torch.dtype) -> None:
+        self._scratch, self._region = scratch, scratch.allocate(numel * dtype.itemsize)
+        super().__init__(torch.empty(0, dtype=dtype), "disk", inherited=False)
+        weakref.finalize(self, scratch.free, self._region).atexit = False
+
+    def open(self) -> Tensor:
+        super().open()
+        tensor = tensor_over(self._region.pages, self._region.nbytes // self.dtype.itemsize, self.dtype, lambda: None)
+        self._region.users.add(tensor.untyped_storage())
+        self._scratch.use(self._region)
+        return tensor
+
+    def read(self) -> Tensor:
+        tensor = self.open()
+        self._scratch.read_ahead(self._region)
+        return tensor
+
+    def discard(self) -> None:
+        self._scratch.discard(self._region)
 
 
 class Tiers:
     def __init__(self, device: Device, plan: MemoryPlan, disk_path: str | os.PathLike[str] | None) -> None:
         self._device = device
         self._plan = plan
-        self.held: Counter[tuple[Tier, Kind]] = Counter()
-        self._on_tier: Counter[Tier] = Counter({tier: plan.planned[tier, "buffers"] for tier in plan.limits})
-        on_disk = sum(count for (tier, _), count in plan.planned.items() if tier == "disk")
-        self._scratch = None if disk_path is None else Scratch(disk_path, on_disk, plan.disk_window)
+        self._charged: Bytes = Counter()
+        self._scratch = None if disk_path is None else Scratch(disk_path, plan.disk_space, plan.disk_window)
+        # Passing buffers come and go without asking, so their room is set aside.
+        self._set_aside = {"cpu": plan.pool + plan.disk_window, "device": plan.planned["device", "buffers"]}
+        self._count("cpu", "buffers", 0)
+        self.relay = Relay(device, plan.relay_tile) if plan.relay_tile else None
+
+    def held(self) -> Bytes:
+        """Passing buffers count at their peak."""
+        passing = self._device.host_pool.nbytes + (self._scratch.peak if self._scratch else 0)
+        return self._charged + Counter({("cpu", "buffers"): passing, ("device", "buffers"): self._device.buffer_peak})
 
     def allocate(self, tier: Tier, kind: Kind, numel: int, dtype: torch.dtype, pin: bool = False) -> Slab:
         """State that the plan did not foresee goes to disk, if there is one, rather than over the budget."""
@@ -48,13 +86,14 @@ class Tiers:
             tier = "disk"
         self.require_room(tier, kind, nbytes)
         if tier == "device":
-            slab = Slab(self._device.empty(numel, dtype).zero_(), tier)
-        elif tier == "disk" and (scratch := self._scratch):
-            mapped = scratch.map(nbytes)
-            slab = Slab(tensor_over(mapped, numel, dtype, lambda: None), tier, lambda: scratch.touch(mapped))
+            slab = Slab(self._device.allocate(numel, dtype).zero_(), tier)
+        elif tier == "disk" and self._scratch:
+            slab = _DiskSlab(self._scratch, numel, dtype)
         else:
-            pages = anonymous_pages(nbytes)
-            slab = Slab(tensor_over(pages, numel, dtype, pinned(pages, self._device.pin if pin else None)), tier)
+            pinning = self._device.pin if pin or self.relay else None
+            inherited = kind == "params" and not pinning  # A CPU computes on these without opening them.
+            pages = anonymous_pages(nbytes, inherited)
+            slab = Slab(tensor_over(pages, numel, dtype, pinned(pages, pinning)), tier, inherited)
         self.charge(slab, tier, kind, nbytes)
         return slab
 
@@ -62,9 +101,7 @@ class Tiers:
         if not self._fits(tier, nbytes):
             raise MemoryBudgetError(
                 f"{format_size(nbytes, binary=True)} more of {kind} would exceed this rank's "
-                f"{format_size(self._plan.limits[tier], binary=True)} of {tier} memory. Unfreezing weights, "
-                "accumulating 16-bit gradients and a stock optimizer's state can need more than was planned. "
-                "Raise the budget, give Placement a disk_path, or use shardoffload.AdamW."
+                f"{format_size(self._plan.limits[tier], binary=True)} of {tier} memory. {_REMEDIES.get(kind, _MORE)}"
             )
 
     def charge(self, owner: object, tier: Tier, kind: Kind, nbytes: int) -> None:
@@ -73,8 +110,20 @@ class Tiers:
         weakref.finalize(owner, self._count, tier, kind, -nbytes).atexit = False
 
     def _count(self, tier: Tier, kind: Kind, nbytes: int) -> None:
-        self.held[tier, kind] += nbytes
-        self._on_tier[tier] += nbytes
+        self._charged[tier, kind] += nbytes
+        planned = total(self._plan.planned, "cpu") - self._plan.pool
+        taken = max(planned, total(self._charged.copy(), "cpu") + self._plan.disk_window)
+        self._device.host_pool.limit = self._plan.limits["cpu"] - taken
 
     def _fits(self, tier: Tier, nbytes: int) -> bool:
-        return tier not in self._plan.limits or self._on_tier[tier] + nbytes <= self._plan.limits[tier]
+        limit = self._plan.limits.get(tier)
+        return limit is None or total(self._charged.copy(), tier) + self._set_aside[tier] + nbytes <= limit
+
+
+_MORE = "Unfreezing weights needs more than was planned. Raise the budget, or give Placement a disk_path."
+_REMEDIES = {
+    "grads": "Micro-batches add up in fp32, and unfrozen weights need gradients too. Raise the budget, or give "
+    "Placement a disk_path.",
+    "optimizer": "A stock optimizer's state cannot be moved to another tier. Use shardoffload.AdamW, with a "
+    "disk_path if need be, or raise the budget.",
+}

@@ -110,17 +110,18 @@ class AdamW(torch.optim.AdamW):
             ):
                 run.start = runs.pop().start
             runs.append(run)
-        weights, gradient, scale = shard.weights, shard.gradient.values(), shard.gradient.scale
+        weights, gradient, scale = shard.weights, shard.gradient.slab(), shard.gradient.scale
         slabs = [self._slabs[shard, key].slab for key in _MOMENTS if (shard, key) in self._slabs]
+        relay = shard.tiers.relay if shard.placed.off_device else None
 
         def job() -> None:
+            master, slope, *moments = (slab.read() for slab in (weights.master, gradient, *slabs))
+            resting = None if weights.resting is weights.master else weights.resting.open()
             for run in runs:
                 part = slice(run.start, run.stop)
-                moments = [slab.open()[part] for slab in slabs[: 2 + run.hyperparameters.amsgrad]]
-                recast = None if weights.resting is weights.master else weights.resting.open()[part]
-                adamw_update(
-                    weights.master.open()[part], gradient[part], moments, recast, scale, run.step, run.hyperparameters
-                )
+                state = [moment[part] for moment in moments[: 2 + run.hyperparameters.amsgrad]]
+                recast = None if resting is None else resting[part]
+                adamw_update(master[part], slope[part], state, recast, scale, run.step, run.hyperparameters, relay)
 
         shard.update(list(members), job)
         torch._foreach_add_([state["step"] for state in states.values()], 1)

@@ -1,6 +1,7 @@
 """Frozen values and pure functions: units, flat layout, placement and memory. Nothing here allocates."""
 
-from shardoffload.plan.budget import BucketTiers, Machine, MemoryPlan, plan_memory
+from shardoffload.plan.budget import MemoryPlan, plan_memory
+from shardoffload.plan.costs import BucketTiers, Machine
 from shardoffload.plan.layout import BucketLayout, Layout, Member, lay_out, master_dtype
 from shardoffload.plan.placement import Kind, Placement, Tier
 from shardoffload.plan.report import MemoryReport

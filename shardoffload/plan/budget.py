@@ -1,56 +1,19 @@
-"""Decides the tier of every shard, and says what that costs in memory and traffic."""
+"""Decides the tier of every shard, and refuses a job that cannot fit."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 from typing import cast
 
-import torch
 from humanfriendly import format_size
 
 from shardoffload.errors import MemoryBudgetError
-from shardoffload.plan.layout import BucketLayout, Layout, master_dtype
-from shardoffload.plan.placement import Kind, Placement, Tier
+from shardoffload.plan import costs
+from shardoffload.plan.costs import BucketTiers, Bytes, Machine, total
+from shardoffload.plan.layout import Layout
+from shardoffload.plan.placement import Placement, Tier
 
-ACTIVATION_SHARE = 0.3  # of `device_memory`, when the activations' size is unknown
-DISK_WINDOW_SHARE = 0.25  # of a rank's host memory, through which its disk shards stream
-MAILBOX_BYTES = 2**22  # what CPU ranks exchange at a time: small enough to stay in cache
-
-Bytes = Counter[tuple[Tier, Kind]]
-
-
-@dataclass(frozen=True)
-class Machine:
-    """What the planner needs to know about one rank."""
-
-    accelerator: bool
-    host_memory: int  # this rank's share
-    device_capacity: int | None = None
-    shared_memory: bool = False  # whether the ranks of a shard group can map each other's memory
-    peer_access: bool = True  # whether their GPUs have a direct link
-    activations: int | None = None
-
-
-@dataclass(frozen=True)
-class BucketTiers:
-    params: Tier
-    grads: Tier
-    optimizer: Tier  # and the masters
-    keep_gathered: bool = False  # between forward and backward
-
-    def needs_master(self, bucket: BucketLayout) -> bool:
-        """Whether training needs a copy of the weights besides the one that is gathered."""
-        apart = (self.params == "device") != (self.optimizer == "device")
-        return apart or bucket.compute_dtype != master_dtype(bucket.dtype)
-
-    def shared(self, machine: Machine) -> bool:
-        """Whether the ranks map one whole copy of the weights, and so gather nothing."""
-        return machine.shared_memory and self.params == "cpu" and not (machine.accelerator and machine.peer_access)
-
-    def in_place(self, bucket: BucketLayout, machine: Machine) -> bool:
-        """Whether compute reads the weights where they rest."""
-        whole = bucket.shards == 1 or self.shared(machine)
-        at_hand = self.params == ("device" if machine.accelerator else "cpu")
-        return whole and at_hand and resting_dtype(bucket) == bucket.compute_dtype
+ACTIVATION_SHARE = 0.3  # of `device_memory`, unless `activation_memory` says otherwise
+# The speed of a link that carries as much optimizer state, each way, as one core updates in place.
+LINK_BYTES_PER_SECOND_PER_CORE = 12e9
 
 
 @dataclass(frozen=True)
@@ -59,18 +22,11 @@ class MemoryPlan:
     tiers: tuple[BucketTiers, ...]
     planned: Bytes
     limits: dict[Tier, int]
+    pool: int  # of the host's planned buffers, those that are lent and taken back
     disk_window: int
+    disk_space: int  # to reserve at the start
+    relay_tile: int  # 0 unless updates pass through the device
     traffic: dict[str, int]  # per rank, for one forward and backward
-
-
-def resting_dtype(bucket: BucketLayout) -> torch.dtype:
-    """Frozen weights have no master, so they rest as they came and are cast on their way in."""
-    return bucket.compute_dtype if bucket.trainable else bucket.dtype
-
-
-def landing_dtype(bucket: BucketLayout, machine: Machine) -> torch.dtype:
-    """Gradients leave an accelerator in the compute dtype, and are widened only to add up micro-batches."""
-    return bucket.compute_dtype if machine.accelerator else master_dtype(bucket.dtype)
 
 
 def plan_memory(layout: Layout, placement: Placement, machine: Machine) -> MemoryPlan:
@@ -79,128 +35,91 @@ def plan_memory(layout: Layout, placement: Placement, machine: Machine) -> Memor
     if not machine.accelerator:
         asked = ["cpu" if tier == "device" else tier for tier in asked]
     tiers = [BucketTiers(*asked)] * len(layout.buckets)  # type: ignore[arg-type]
+    machine = replace(machine, streams_updates=_streams_updates(placement, machine))
+    limits, reserve = _limits(placement, machine)
+    window = 0 if placement.disk_path is None else costs.disk_window(layout, machine)
 
-    limits: dict[Tier, int] = {"cpu": machine.host_memory}
+    # Whether micro-batches will add up is known only once they do, so a budget is filled as if they will.
+    foreseen = replace(machine, accumulates=True)
     if machine.accelerator and placement.device_memory:
-        budget = cast(int, placement.device_memory)
-        limits["device"] = budget - (machine.activations or int(budget * ACTIVATION_SHARE))
-        _promote(layout, tiers, machine, limits["device"])
-    elif machine.device_capacity:
-        limits["device"] = machine.device_capacity - (machine.activations or 0)
+        _promote(layout, tiers, foreseen, limits["device"])
+    if window:
+        _spill(layout, tiers, foreseen, limits["cpu"] - window)
 
-    window = int(machine.host_memory * DISK_WINDOW_SHARE)
-    if placement.disk_path is not None:
-        _spill(layout, tiers, machine, window)
-    planned = _all_bytes(layout, tiers, machine)
-    window = min(window, _total(planned, "disk"))
-    planned["cpu", "buffers"] += window
+    planned = costs.all_bytes(layout, tiers, machine)
+    planned["cpu", "buffers"] += min(window, total(planned, "disk"))
     for tier, limit in limits.items():
-        if _total(planned, tier) > limit:
-            raise MemoryBudgetError(_does_not_fit(tier, _total(planned, tier), limit))
-    return MemoryPlan(machine, tuple(tiers), +planned, limits, window, _traffic(layout, tiers, machine))
+        if total(planned, tier) > limit:
+            held_back = reserve if tier == "device" or not machine.accelerator else 0
+            raise MemoryBudgetError(_does_not_fit(tier, total(planned, tier), limit, held_back, placement, machine))
+    pool, traffic = costs.pool_bytes(layout, tiers, machine), costs.traffic(layout, tiers, machine)
+    disk_space = total(costs.all_bytes(layout, tiers, foreseen), "disk")
+    relay_tile = costs.relay_tile_bytes(layout, tiers, machine)
+    return MemoryPlan(machine, tuple(tiers), +planned, limits, pool, window, disk_space, relay_tile, traffic)
+
+
+def _streams_updates(placement: Placement, machine: Machine) -> bool:
+    """Decided from specifications and never from a timing, because the two ways round differently."""
+    if placement.update != "auto":
+        return machine.accelerator and placement.update == "device"
+    return placement.disk_path is None and machine.threads * LINK_BYTES_PER_SECOND_PER_CORE < machine.link_bandwidth
+
+
+def _limits(placement: Placement, machine: Machine) -> tuple[dict[Tier, int], int]:
+    """What the library may hold on each tier, and what it leaves for activations."""
+    reserve = cast(int, placement.activation_memory or 0)
+    if not machine.accelerator:
+        return {"cpu": machine.host_memory - reserve}, reserve
+    limits: dict[Tier, int] = {"cpu": machine.host_memory}
+    if sizes := [cast(int, size) for size in (placement.device_memory, machine.device_capacity) if size]:
+        reserve = reserve or (int(min(sizes) * ACTIVATION_SHARE) if placement.device_memory else 0)
+        limits["device"] = min(sizes) - reserve
+    return limits, reserve
 
 
 def _promote(layout: Layout, tiers: list[BucketTiers], machine: Machine, limit: int) -> None:
     """Fills the device, first with whole buckets' state, then with weights kept for backward."""
-    on_device = BucketTiers("device", "device", "device")
-    room = limit - _total(_all_bytes(layout, tiers, machine), "device")
-    # The first buckets' updates have the least time to hide in, so they move first.
-    for bucket in layout.buckets:
-        before, after = (_state_bytes(bucket, each, machine) for each in (tiers[bucket.index], on_device))
-        cost = _total(after, "device") - _total(before, "device")
-        if cost <= room:
-            tiers[bucket.index] = on_device
-            room -= cost
+
+    def move_if_it_fits(index: int, placed: BucketTiers) -> None:
+        before, tiers[index] = tiers[index], placed
+        if total(costs.all_bytes(layout, tiers, machine), "device") > limit:
+            tiers[index] = before
+
+    for bucket in layout.buckets:  # The first buckets' updates have the least time to hide in.
+        move_if_it_fits(bucket.index, BucketTiers("device", "device", "device"))
     for bucket in reversed(layout.buckets):
-        if not tiers[bucket.index].in_place(bucket, machine) and _whole_bytes(bucket) <= room:
-            tiers[bucket.index] = replace(tiers[bucket.index], keep_gathered=True)
-            room -= _whole_bytes(bucket)
+        if costs.gathers(layout, bucket, tiers[bucket.index], machine) > 1:
+            move_if_it_fits(bucket.index, replace(tiers[bucket.index], keep_gathered=True))
 
 
-def _spill(layout: Layout, tiers: list[BucketTiers], machine: Machine, window: int) -> None:
+def _spill(layout: Layout, tiers: list[BucketTiers], machine: Machine, limit: int) -> None:
     """Moves state to disk until the rest fits, starting with what is touched least often."""
     for field in ("optimizer", "grads", "params"):
-        planned = _all_bytes(layout, tiers, machine)
-        if _total(planned, "cpu") + min(window, _total(planned, "disk")) <= machine.host_memory:
-            return
-        excess = _total(planned, "cpu") + window - machine.host_memory
-        if field == "params":  # Weights from disk need buffers to be gathered in.
-            excess += _gather_bytes(layout, list(layout.buckets))
         for bucket in reversed(layout.buckets):
-            before = tiers[bucket.index]
-            if excess > 0 and getattr(before, field) == "cpu":
-                tiers[bucket.index] = after = replace(before, **{field: "disk"})  # type: ignore[arg-type]
-                excess -= _total(_state_bytes(bucket, before, machine) - _state_bytes(bucket, after, machine), "cpu")
+            if getattr(tiers[bucket.index], field) == "cpu" and (bucket.trainable or field == "params"):
+                if total(costs.all_bytes(layout, tiers, machine), "cpu") <= limit:
+                    return
+                tiers[bucket.index] = replace(tiers[bucket.index], **{field: "disk"})  # type: ignore[arg-type]
 
 
-def _state_bytes(bucket: BucketLayout, tiers: BucketTiers, machine: Machine) -> Bytes:
-    held: Bytes = Counter({(tiers.params, "params"): bucket.shard_size * resting_dtype(bucket).itemsize})
-    if bucket.trainable:
-        wide = bucket.shard_size * master_dtype(bucket.dtype).itemsize
-        held[tiers.optimizer, "masters"] = wide if tiers.needs_master(bucket) else 0
-        held[tiers.grads, "grads"] = bucket.shard_size * landing_dtype(bucket, machine).itemsize
-        held[tiers.optimizer, "optimizer"] = 2 * wide
-    return held
+def _does_not_fit(tier: Tier, needed: int, limit: int, reserve: int, placement: Placement, machine: Machine) -> str:
+    def size(nbytes: float) -> str:
+        return format_size(max(int(nbytes), 0), binary=True)
 
-
-def _all_bytes(layout: Layout, tiers: list[BucketTiers], machine: Machine) -> Bytes:
-    planned: Bytes = Counter()
-    for bucket in layout.buckets:
-        planned.update(_state_bytes(bucket, tiers[bucket.index], machine))
-    gathered = [bucket for bucket in layout.buckets if not tiers[bucket.index].in_place(bucket, machine)]
-    buffers = _gather_bytes(layout, [bucket for bucket in gathered if not tiers[bucket.index].keep_gathered])
-    buffers += sum(_whole_bytes(bucket) for bucket in gathered if tiers[bucket.index].keep_gathered)
-    trainable = [bucket for bucket in layout.buckets if bucket.trainable]
-    if machine.accelerator:  # One flat gradient is on its way out while the next is packed.
-        planned["device", "buffers"] = buffers + sum(sorted(map(_whole_bytes, trainable))[-2:])
+    if tier == "cpu":
+        enough = f"host_memory={(needed + reserve) * machine.ranks_per_host} on a host that has it"
+        others = ["more hosts", "training adapters"]
+        others += ["a disk_path to spill to"] * (placement.disk_path is None)
+        others += ["a device_memory, so that the GPU takes some"] * (
+            machine.accelerator and not placement.device_memory
+        )
+        needed, limit = needed * machine.ranks_per_host, limit * machine.ranks_per_host
     else:
-        shards = max((bucket.shards for bucket in trainable), default=1)
-        planned["cpu", "buffers"] = buffers + 2 * (shards - 1) * mailbox_bytes(layout)
-    return planned
-
-
-def mailbox_bytes(layout: Layout) -> int:
-    return min(MAILBOX_BYTES, max(bucket.shard_size * bucket.compute_dtype.itemsize for bucket in layout.buckets))
-
-
-def _gather_bytes(layout: Layout, gathered: list[BucketLayout]) -> int:
-    """Tied weights stay for the whole pass, beside the unit that computes and the one that is prefetched."""
-    by_units: Counter[tuple[str, ...]] = Counter()
-    for bucket in gathered:
-        by_units[() if bucket.tied else bucket.units] += _whole_bytes(bucket)
-    return by_units.pop((), 0) + sum(sorted(by_units.values())[-2:])
-
-
-def _traffic(layout: Layout, tiers: list[BucketTiers], machine: Machine) -> dict[str, int]:
-    traffic = dict.fromkeys(("sent", "to_device", "to_host"), 0)
-    last_units = layout.buckets[-1].units  # Their weights stay from forward into backward.
-    for bucket, tier in zip(layout.buckets, tiers, strict=True):
-        shard = bucket.shard_size * bucket.compute_dtype.itemsize
-        stays = tier.keep_gathered or bucket.tied or bucket.units == last_units
-        gathers = 0 if tier.in_place(bucket, machine) else 1 + (bucket.read_in_backward and not stays)
-        traffic["sent"] += (gathers * (not tier.shared(machine)) + bucket.trainable) * shard * (bucket.shards - 1)
-        if machine.accelerator and tier.params != "device":
-            traffic["to_device"] += gathers * shard * (bucket.shards if tier.shared(machine) else 1)
-        if machine.accelerator and tier.grads != "device":
-            traffic["to_host"] += bucket.trainable * shard
-    return traffic
-
-
-def _whole_bytes(bucket: BucketLayout) -> int:
-    return bucket.size * bucket.compute_dtype.itemsize
-
-
-def _total(planned: Bytes, tier: Tier) -> int:
-    return sum(count for (where, _), count in planned.items() if where == tier)
-
-
-def _does_not_fit(tier: Tier, needed: int, limit: int) -> str:
-    remedies = {
-        "cpu": "Give Placement a disk_path to spill to or a larger host_memory, use more hosts, or train adapters.",
-        "device": "Keep params, grads and optimizer on 'cpu', raise device_memory, or choose smaller "
-        "no_split_module_classes.",
-    }
+        budget = needed + reserve if placement.activation_memory else int(needed / (1 - ACTIVATION_SHARE)) + 1
+        enough = f"device_memory={budget} on a GPU that has it"
+        others = ["smaller no_split_module_classes", "a 16-bit compute_dtype"]
+        others += ["keeping state on 'cpu'"] * ("device" in (placement.params, placement.grads, placement.optimizer))
     return (
-        f"Each rank needs {format_size(needed, binary=True)} of {tier} memory besides activations, "
-        f"and has {format_size(max(limit, 0), binary=True)}. {remedies[tier]}"
+        f"Each {'host' if tier == 'cpu' else 'GPU'} needs {size(needed)} besides activations, and has {size(limit)}. "
+        f"The job would fit with {enough}. Or try {', or '.join(reversed(others))}."
     )

@@ -16,7 +16,8 @@ class Placement:
     """The tier of each kind of state, and optional budgets in bytes or as text such as `"20GiB"`.
 
     State is promoted to the device as far as `device_memory` (per GPU, activations included) allows,
-    and spills to `disk_path` beyond `host_memory` (per host).
+    and spills to `disk_path` beyond `host_memory` (per host). `activation_memory` is left free where compute
+    runs: by default, 30% of `device_memory`. `update` says which processor steps state that is off the device.
     """
 
     params: Tier = "cpu"
@@ -26,6 +27,8 @@ class Placement:
     device_memory: int | str | None = None
     host_memory: int | str | None = None
     disk_path: str | os.PathLike[str] | None = None
+    activation_memory: int | str | None = None
+    update: Literal["auto", "cpu", "device"] = "auto"
 
     def __post_init__(self) -> None:
         for field in ("params", "grads", "optimizer", "activations"):
@@ -34,7 +37,9 @@ class Placement:
                 raise ValueError(f"Placement({field}={tier!r}) is not a tier. Choose from {choices}.")
             if tier == "disk" and self.disk_path is None:
                 raise ValueError(f"Placement({field}='disk') needs disk_path, a folder on a fast local disk.")
-        for field in ("device_memory", "host_memory"):
+        if self.update not in ("auto", "cpu", "device"):
+            raise ValueError(f"Placement(update={self.update!r}) is not a processor. Choose 'auto', 'cpu' or 'device'.")
+        for field in ("device_memory", "host_memory", "activation_memory"):
             if (size := getattr(self, field)) is not None:
                 object.__setattr__(self, field, _bytes(field, size))
 

@@ -4,15 +4,16 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from shardoffload.memory.host import stay_on
 from shardoffload.meter import Meter, Wait
 
 
 class Backlog:
     """One thread that does jobs in order. Each job spreads over the rank's cores by itself."""
 
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter, cores: frozenset[int]) -> None:
         self.meter = meter
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="shardoffload-host")
+        self._thread = ThreadPoolExecutor(1, "shardoffload-host", initializer=stay_on, initargs=(cores,))
         self._recent: deque[Future] = deque(maxlen=2)
 
     def submit(self, job: Callable[[], object]) -> Future:

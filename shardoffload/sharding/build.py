@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from shardoffload.comm import GlooMailboxes, Mailboxes, Ranks, SharedMailboxes, map_shared
 from shardoffload.memory import Device, Slab, Tiers
-from shardoffload.memory.host import available_memory, return_freed_memory
+from shardoffload.memory.host import HEADROOM, available_memory, return_freed_memory, staying_on
 from shardoffload.memory.pages import pinned, tensor_over
 from shardoffload.meter import Meter
 from shardoffload.offload import Engine, SavedTensorOffloadContext
 from shardoffload.plan import Layout, Machine, MemoryPlan, Placement, plan_memory
-from shardoffload.plan.budget import mailbox_bytes, resting_dtype
+from shardoffload.plan.costs import all_mailbox_bytes, mailbox_bytes, resting_dtype
 from shardoffload.sharding.agreement import together
 from shardoffload.sharding.backlog import Backlog
 from shardoffload.sharding.embeddings import differentiate_embeddings_by_row
@@ -52,16 +52,18 @@ def shard_model(
     boxes, shared = regions.pop(_MAILBOXES, None), regions
 
     def allocate() -> tuple[Tiers, list[Shard]]:
-        tiers = Tiers(device, plan, placement.disk_path)
-        return tiers, _allocate_shards(layout, plan, shared, ranks, tiers, Backlog(meter))
+        tiers, backlog = Tiers(device, plan, placement.disk_path), Backlog(meter, device.near_cores)
+        with staying_on(device.near_cores):
+            return tiers, _allocate_shards(layout, plan, shared, ranks, tiers, backlog)
 
     tiers, shards = together(ranks, "allocate its shards", allocate)
-    exchange = Exchange(shards, shared, plan, ranks, device, _mailboxes(layout, boxes, ranks, device), meter)
+    exchange = Exchange(shards, shared, plan, ranks, device, _mailboxes(layout, boxes, ranks, device, tiers), meter)
     keep = [index for index, placed in enumerate(plan.tiers) if placed.keep_gathered]
     offloading = SavedTensorOffloadContext(device=device)
     saved_tensor_hooks = (lambda: offloading) if placement.activations == "cpu" and device.accelerator else None
     engine = Engine(module, layout, exchange, exchange, ranks.sequencer, meter, keep, saved_tensor_hooks)
-    _distribute_parameters(module, shards, ranks, engine, device)
+    with staying_on(device.near_cores):
+        _distribute_parameters(module, shards, ranks, engine, device)
     _distribute_buffers(module, ranks, device)
     if not device.accelerator:
         differentiate_embeddings_by_row(module)
@@ -72,15 +74,21 @@ def shard_model(
 
 def _survey(module: nn.Module, placement: Placement, ranks: Ranks, device: Device, shared_memory: bool) -> Machine:
     """All ranks plan for the poorest of them, and so make the same plan."""
+    about_to_be_freed = sum(parameter.nbytes for parameter in module.parameters() if parameter.is_cpu)
+    host_memory = available_memory(0 if placement.host_memory else HEADROOM) // ranks.on_this_host + about_to_be_freed
     if placement.host_memory:
-        host_memory = cast(int, placement.host_memory) // ranks.on_this_host
-    else:
-        about_to_be_freed = sum(parameter.nbytes for parameter in module.parameters() if parameter.is_cpu)
-        host_memory = available_memory() // ranks.on_this_host + about_to_be_freed
-    mine = [host_memory, device.capacity or 0, device.peer_access]
-    host_memory, capacity, peer_access = ranks.meet("survey the machines", mine, lambda a, b: list(map(min, a, b)))
+        host_memory = min(host_memory, cast(int, placement.host_memory) // ranks.on_this_host)
+    mine = {
+        "host_memory": host_memory,
+        "ranks_per_host": ranks.on_this_host,
+        "device_capacity": device.capacity or 0,
+        "peer_access": device.peer_access,
+        "link_bandwidth": device.link_bandwidth,
+        "threads": torch.get_num_threads(),
+    }
+    least = ranks.meet("survey the machines", mine, lambda a, b: {key: min(a[key], b[key]) for key in a})
     can_share = shared_memory and ranks.shard_size > 1 and ranks.each_replica_is_on_one_host()
-    return Machine(device.accelerator, host_memory, capacity or None, can_share, peer_access)
+    return Machine(device.accelerator, shared_memory=can_share, **least)
 
 
 _MAILBOXES = -1  # the key of their region, among those of the buckets
@@ -103,11 +111,13 @@ def _map_shared_regions(layout: Layout, plan: MemoryPlan, ranks: Ranks, device: 
     return {key: part.view(dtype).data for (key, (_, dtype)), part in zip(wanted.items(), parts, strict=True)}
 
 
-def _mailboxes(layout: Layout, shared: Tensor | None, ranks: Ranks, device: Device) -> Mailboxes | None:
+def _mailboxes(layout: Layout, shared: Tensor | None, ranks: Ranks, device: Device, tiers: Tiers) -> Mailboxes | None:
     if device.accelerator:
         return None
     box_bytes = mailbox_bytes(layout)
-    return GlooMailboxes(ranks, box_bytes) if shared is None else SharedMailboxes(ranks, box_bytes, shared)
+    mailboxes = GlooMailboxes(ranks, box_bytes) if shared is None else SharedMailboxes(ranks, box_bytes, shared)
+    tiers.charge(mailboxes, "cpu", "buffers", all_mailbox_bytes(layout))
+    return mailboxes
 
 
 def _allocate_shards(

@@ -74,7 +74,7 @@ class Exchange:
         if shared is not None and self._device.accelerator:
             self._ranks.meet("finish updating a bucket")  # The other ranks' ranges are read too.
         flat = self._device.empty(layout.size, layout.compute_dtype)
-        source = shard.weights.resting.open() if shared is None else shared
+        source = shard.weights.resting.read() if shared is None else shared
         target = self._ranks.own_shard(flat) if shared is None else flat
         lane.follow()
         if self._device.accelerator and shard.placed.params != "device":

@@ -82,6 +82,8 @@ class GradientShard:
             self._make_writable()
         elif not self._slab:
             self._slab = self._allocate(dtype)
+        else:
+            self._slab.discard()
         self._left_over.clear()
         self.present |= used
         self._live |= used
@@ -101,6 +103,12 @@ class GradientShard:
             self._ranks.average_replicas(self._open())
             self._replicas_differ, self._squares = False, None
         return self._open()
+
+    def slab(self) -> Slab:
+        """Where `values` rest, for a job that reads them later."""
+        self.values()
+        assert self._slab
+        return self._slab
 
     def norm_part(self, order: float) -> float:
         """This shard's contribution to the norm, before `scale`."""

@@ -162,9 +162,7 @@ class ShardedModule(nn.Module):
     # Reports
 
     def memory_report(self) -> MemoryReport:
-        held = self._sharded.tiers.held.copy()
-        held["cpu", "buffers"] += self._device.host_pool.nbytes
-        return MemoryReport(dict(self._sharded.plan.planned), dict(+held))
+        return MemoryReport(dict(self._sharded.plan.planned), dict(self._sharded.tiers.held()))
 
     def step_summary(self) -> StepSummary:
         """Where this rank's time and bytes went since the last call, or since wrapping."""

@@ -36,11 +36,7 @@ class Shard:
         self.gradient_hooks: list[OrderedDict[int, Callable]] = [OrderedDict() for _ in layout.members]
         self.accumulated_hooks: list[OrderedDict[int, Callable]] = [OrderedDict() for _ in layout.members]
         self._unseen: GradientShard | None = None
-        self._updates_in_background = beside_accelerator and "device" not in (
-            placed.params,
-            placed.grads,
-            placed.optimizer,
-        )
+        self._updates_in_background = beside_accelerator and placed.off_device
 
     def landing_place(self) -> GradientShard:
         """Where backward should put the reduced gradient."""

@@ -1,0 +1,207 @@
+"""What one rank holds and moves, once every bucket has its tiers."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import median_low
+
+import torch
+
+from shardoffload.plan.layout import BucketLayout, Layout, master_dtype
+from shardoffload.plan.placement import Kind, Tier
+
+MAILBOX_BYTES = 2**22  # what CPU ranks exchange at a time: small enough to stay in cache
+RELAY_TILE_BYTES = 2**23  # of each tensor in an update that passes through the device
+RELAY_LANES, RELAY_TENSORS = 2, 6  # a gradient, a master, up to three moments, and the recast weights
+
+Bytes = Counter[tuple[Tier, Kind]]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the planner needs to know about one rank."""
+
+    accelerator: bool
+    host_memory: int  # this rank's share
+    device_capacity: int | None = None
+    shared_memory: bool = False  # whether the ranks of a shard group can map each other's memory
+    peer_access: bool = True  # whether their GPUs have a direct link
+    ranks_per_host: int = 1
+    threads: int = 1
+    link_bandwidth: float = 0  # bytes per second between host and device, if known
+    accumulates: bool = False  # whether a step has several micro-batches
+    streams_updates: bool = False  # whether the device does the arithmetic on state that rests on the host
+
+
+@dataclass(frozen=True)
+class BucketTiers:
+    params: Tier
+    grads: Tier
+    optimizer: Tier  # and the masters
+    keep_gathered: bool = False  # between forward and backward
+
+    @property
+    def off_device(self) -> bool:
+        return "device" not in (self.params, self.grads, self.optimizer)
+
+    def needs_master(self, bucket: BucketLayout) -> bool:
+        """Whether training needs a copy of the weights besides the one that is gathered."""
+        apart = (self.params == "device") != (self.optimizer == "device")
+        return apart or bucket.compute_dtype != master_dtype(bucket.dtype)
+
+    def shared(self, machine: Machine) -> bool:
+        """Whether the ranks map one whole copy of the weights, and so gather nothing."""
+        return machine.shared_memory and self.params == "cpu" and not (machine.accelerator and machine.peer_access)
+
+    def in_place(self, bucket: BucketLayout, machine: Machine) -> bool:
+        """Whether compute reads the weights where they rest."""
+        whole = bucket.shards == 1 or self.shared(machine)
+        at_hand = self.params == ("device" if machine.accelerator else "cpu")
+        return whole and at_hand and resting_dtype(bucket) == bucket.compute_dtype
+
+
+def total(nbytes: Bytes, tier: Tier) -> int:
+    return sum(count for (where, _), count in nbytes.items() if where == tier)
+
+
+def resting_dtype(bucket: BucketLayout) -> torch.dtype:
+    """Frozen weights have no master, so they rest as they came and are cast on their way in."""
+    return bucket.compute_dtype if bucket.trainable else bucket.dtype
+
+
+def gradient_dtype(bucket: BucketLayout, machine: Machine) -> torch.dtype:
+    """Gradients leave an accelerator in the compute dtype, and are widened only to add up micro-batches."""
+    return bucket.compute_dtype if machine.accelerator and not machine.accumulates else master_dtype(bucket.dtype)
+
+
+# Memory
+
+
+def all_bytes(layout: Layout, tiers: Sequence[BucketTiers], machine: Machine) -> Bytes:
+    """Everything but the disk's window."""
+    held: Bytes = Counter()
+    for bucket, placed in zip(layout.buckets, tiers, strict=True):
+        held.update(state_bytes(bucket, placed, machine))
+    held["cpu", "buffers"] = pool_bytes(layout, tiers, machine)
+    if not machine.accelerator:
+        held["cpu", "buffers"] += all_mailbox_bytes(layout)
+        return held
+    held["device", "buffers"] = _device_buffers(layout, tiers, machine)
+    held["device", "buffers"] += RELAY_LANES * RELAY_TENSORS * relay_tile_bytes(layout, tiers, machine)
+    widening: Bytes = Counter()  # A gradient is held twice while it is widened.
+    for bucket in layout.buckets:
+        if bucket.trainable and gradient_dtype(bucket, machine) != bucket.compute_dtype:
+            widening |= Counter({(tiers[bucket.index].grads, "buffers"): _shard_bytes(bucket)})
+    return held + widening
+
+
+def state_bytes(bucket: BucketLayout, placed: BucketTiers, machine: Machine) -> Bytes:
+    held: Bytes = Counter({(placed.params, "params"): bucket.shard_size * resting_dtype(bucket).itemsize})
+    if bucket.trainable:
+        wide = bucket.shard_size * master_dtype(bucket.dtype).itemsize
+        held[placed.optimizer, "masters"] = wide if placed.needs_master(bucket) else 0
+        held[placed.grads, "grads"] = bucket.shard_size * gradient_dtype(bucket, machine).itemsize
+        held[placed.optimizer, "optimizer"] = 2 * wide
+    return held
+
+
+def pool_bytes(layout: Layout, tiers: Sequence[BucketTiers], machine: Machine) -> int:
+    """The host's passing buffers. A CPU gathers into them, and an accelerator's copies are staged in them."""
+    pairs = list(zip(layout.buckets, tiers, strict=True))
+    if not machine.accelerator:
+        gathered: Counter[tuple[str, ...]] = Counter()
+        for bucket, placed in pairs:
+            gathered[() if bucket.tied else bucket.units] += _gathered_bytes(bucket, placed, machine)
+        return gathered.pop((), 0) + _two_largest(list(gathered.values()))
+    coming, going = [], []
+    for bucket, placed in pairs:
+        if placed.params == "disk" or (placed.params == "cpu" and resting_dtype(bucket) != bucket.compute_dtype):
+            coming.append(_whole_bytes(bucket) if placed.shared(machine) else _shard_bytes(bucket))
+        if bucket.trainable and (placed.grads == "disk" or (placed.grads == "cpu" and machine.accumulates)):
+            going.append(_shard_bytes(bucket))
+    return _two_largest(coming) + _two_largest(going)
+
+
+def _device_buffers(layout: Layout, tiers: Sequence[BucketTiers], machine: Machine) -> int:
+    """The peak over a forward and a backward that visit the units in the model's order."""
+    kept = tied = 0
+    forward, backward, gradients = ({each.units: 0 for each in layout.buckets} for _ in range(3))
+    for bucket, placed in zip(layout.buckets, tiers, strict=True):
+        gathered = _gathered_bytes(bucket, placed, machine)
+        gradients[bucket.units] += _whole_bytes(bucket) * bucket.trainable
+        if placed.keep_gathered:
+            kept += gathered
+        elif bucket.tied:
+            tied += gathered
+        else:
+            forward[bucket.units] += gathered
+            backward[bucket.units] += gathered * bucket.read_in_backward
+    ahead, again, leaving = ([0, *each.values(), 0] for each in (forward, backward, gradients))
+    peak = 0
+    for at in range(1, len(ahead) - 1):
+        # A unit computes beside its prefetched neighbour, and packs its gradient while the last one leaves.
+        in_backward = again[at] + (again[at - 1] if again[at] else again[at + 1]) + leaving[at] + leaving[at + 1]
+        peak = max(peak, tied + ahead[at] + ahead[at + 1], in_backward)
+    return kept + peak
+
+
+def disk_window(layout: Layout, machine: Machine) -> int:
+    """Room for all the state of the largest bucket, or for that of a usual one and its successor."""
+    on_disk, machine = BucketTiers("disk", "disk", "disk"), replace(machine, accumulates=True)
+    by_units: Counter[tuple[str, ...]] = Counter()
+    for bucket in layout.buckets:
+        by_units[bucket.units] += state_bytes(bucket, on_disk, machine).total()
+    return max(*by_units.values(), 2 * median_low(by_units.values()))
+
+
+def mailbox_bytes(layout: Layout) -> int:
+    return min(MAILBOX_BYTES, max(map(_shard_bytes, layout.buckets)))
+
+
+def all_mailbox_bytes(layout: Layout) -> int:
+    """A rank has two boxes for each of its peers."""
+    return 2 * (layout.buckets[0].shards - 1) * mailbox_bytes(layout)
+
+
+def relay_tile_bytes(layout: Layout, tiers: Sequence[BucketTiers], machine: Machine) -> int:
+    relayed = [each for each in layout.buckets if machine.streams_updates and tiers[each.index].off_device]
+    sizes = [each.shard_size * master_dtype(each.dtype).itemsize for each in relayed if each.trainable]
+    return min(RELAY_TILE_BYTES, max(sizes, default=0))
+
+
+# Traffic
+
+
+def gathers(layout: Layout, bucket: BucketLayout, placed: BucketTiers, machine: Machine) -> int:
+    """How often one forward and backward bring the bucket's weights."""
+    stays = placed.keep_gathered or bucket.tied or bucket.units == layout.buckets[-1].units
+    return 0 if placed.in_place(bucket, machine) else 1 + (bucket.read_in_backward and not stays)
+
+
+def traffic(layout: Layout, tiers: Sequence[BucketTiers], machine: Machine) -> dict[str, int]:
+    """The bytes of one forward and backward."""
+    moved = dict.fromkeys(("sent", "to_device", "to_host"), 0)
+    for bucket, placed in zip(layout.buckets, tiers, strict=True):
+        shard, times = _shard_bytes(bucket), gathers(layout, bucket, placed, machine)
+        moved["sent"] += (times * (not placed.shared(machine)) + bucket.trainable) * shard * (bucket.shards - 1)
+        if machine.accelerator and placed.params != "device":
+            moved["to_device"] += times * shard * (bucket.shards if placed.shared(machine) else 1)
+        if machine.accelerator and placed.grads != "device":
+            moved["to_host"] += bucket.trainable * shard
+    return moved
+
+
+def _shard_bytes(bucket: BucketLayout) -> int:
+    return bucket.shard_size * bucket.compute_dtype.itemsize
+
+
+def _whole_bytes(bucket: BucketLayout) -> int:
+    return bucket.size * bucket.compute_dtype.itemsize
+
+
+def _gathered_bytes(bucket: BucketLayout, placed: BucketTiers, machine: Machine) -> int:
+    return 0 if placed.in_place(bucket, machine) else _whole_bytes(bucket)
+
+
+def _two_largest(sizes: list[int]) -> int:
+    return sum(sorted(sizes)[-2:])
