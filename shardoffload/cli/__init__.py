@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Sequence
 
-from shardoffload.cli import export, inspect
+from shardoffload.cli import export, inspect, plan
 from shardoffload.errors import CheckpointError
 
-SUBCOMMANDS = {"inspect": inspect, "export": export}
+SUBCOMMANDS = {"plan": plan, "inspect": inspect, "export": export}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -9,7 +9,7 @@ from shardoffload.errors import MemoryBudgetError
 from shardoffload.plan import costs
 from shardoffload.plan.costs import BucketTiers, Bytes, Machine, total
 from shardoffload.plan.layout import Layout
-from shardoffload.plan.placement import Placement, Tier
+from shardoffload.plan.placement import Placement, Tier, size_text
 
 ACTIVATION_SHARE = 0.3  # of `device_memory`, unless `activation_memory` says otherwise
 # The speed of a link that carries as much optimizer state, each way, as one core updates in place.
@@ -107,7 +107,7 @@ def _does_not_fit(tier: Tier, needed: int, limit: int, reserve: int, placement: 
         return format_size(max(int(nbytes), 0), binary=True)
 
     if tier == "cpu":
-        enough = f"host_memory={(needed + reserve) * machine.ranks_per_host} on a host that has it"
+        enough = f"host_memory={size_text((needed + reserve) * machine.ranks_per_host)!r} on a host that has it"
         others = ["more hosts", "training adapters"]
         others += ["a disk_path to spill to"] * (placement.disk_path is None)
         others += ["a device_memory, so that the GPU takes some"] * (
@@ -116,7 +116,7 @@ def _does_not_fit(tier: Tier, needed: int, limit: int, reserve: int, placement: 
         needed, limit = needed * machine.ranks_per_host, limit * machine.ranks_per_host
     else:
         budget = needed + reserve if placement.activation_memory else int(needed / (1 - ACTIVATION_SHARE)) + 1
-        enough = f"device_memory={budget} on a GPU that has it"
+        enough = f"device_memory={size_text(budget)!r} on a GPU that has it"
         others = ["smaller no_split_module_classes", "a 16-bit compute_dtype"]
         others += ["keeping state on 'cpu'"] * ("device" in (placement.params, placement.grads, placement.optimizer))
     return (

@@ -44,6 +44,12 @@ class Placement:
                 object.__setattr__(self, field, _bytes(field, size))
 
 
+def size_text(nbytes: int) -> str:
+    """At least `nbytes`, and at most a tenth more, as a budget would be typed."""
+    units = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
+    return next((f"{-(-nbytes // size)}{unit}" for unit, size in units.items() if nbytes >= 10 * size), str(nbytes))
+
+
 def _bytes(field: str, size: int | float | str) -> int:
     # The parser would read "20 gallons" as gigabytes, and "1,5GB" not as the writer meant.
     well_formed = re.fullmatch(r"\s*\d+(\.\d+)?\s*(b|bytes|[kmgt](i?b)?)?\s*", str(size), re.IGNORECASE)

@@ -1,5 +1,6 @@
-"""Planned and held bytes, as users see them."""
+"""Bytes held and moved, as users see them."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import get_args
@@ -7,6 +8,9 @@ from typing import get_args
 from humanfriendly import format_size
 from tabulate import tabulate
 
+from shardoffload.plan import costs
+from shardoffload.plan.budget import MemoryPlan
+from shardoffload.plan.layout import Layout
 from shardoffload.plan.placement import Kind, Tier
 
 
@@ -26,3 +30,28 @@ class MemoryReport:
             headers=("tier", "kind", "planned", "held"),
             colalign=("left", "left", "right", "right"),
         )
+
+
+def step_traffic(layout: Layout, plan: MemoryPlan, replicas: int, micro_batches: int) -> Counter[str]:
+    """One rank's bytes by route for a whole step: the passes, averaging the replicas, and an AdamW update."""
+    moved = Counter({route: micro_batches * nbytes for route, nbytes in plan.traffic.items()})
+    for bucket, placed in zip(layout.buckets, plan.tiers, strict=True):
+        held = {kind: nbytes for (_, kind), nbytes in costs.state_bytes(bucket, placed, plan.machine).items()}
+        if placed.params == "disk":
+            moved["disk_read"] += micro_batches * costs.gathers(layout, bucket, placed, plan.machine) * held["params"]
+        if not bucket.trainable:
+            continue
+        params, grads, state = held["params"], held["grads"], held["masters"] + held["optimizer"]
+        params_read = 0 if held["masters"] else params  # Otherwise they are only recast.
+        moved["between_replicas"] += 2 * grads * (replicas - 1) // replicas
+        on_device = placed.optimizer == "device" or bool(plan.relay_tile and placed.off_device)
+        there, back = ("to_device", "to_host") if on_device else ("to_host", "to_device")
+        touched = [(placed.params, params_read, params), (placed.grads, grads, 0), (placed.optimizer, state, state)]
+        for tier, read, written in touched:
+            if tier == "disk":
+                moved.update(disk_read=read, disk_written=written)
+            if (tier == "device") != on_device:
+                moved.update({there: read, back: written})
+        if placed.grads == "disk":
+            moved.update(disk_read=(micro_batches - 1) * grads, disk_written=micro_batches * grads)
+    return +moved
