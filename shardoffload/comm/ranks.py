@@ -3,6 +3,7 @@
 import atexit
 import math
 import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -31,8 +32,14 @@ def join_default_group(device: torch.device, timeout: timedelta) -> dist.Process
         backend = "cpu:gloo,cuda:nccl" if own_gpu else "gloo"
         store, rank, size = fresh_store(timeout)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave_default_group)
     return dist.group.WORLD
+
+
+def _leave_default_group() -> None:
+    # After an uncaught exception, NCCL could wait here for ranks that have yet to hear of it.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
 
 
 class Ranks:
