@@ -15,6 +15,15 @@ $(VENV)/.peers: $(VENV)/.installed benchmarks/requirements.txt
 	$(BIN)/pip install --quiet torch==$(TORCH) --requirement benchmarks/requirements.txt
 	touch $@
 
+# Fine-tunes a small chat model on Python's documentation, on one rank per GPU or else two on the CPU.
+demo: RANKS ?= $(shell $(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 2)')
+demo: OUTPUT ?= output/demo
+demo: $(VENV)/.installed
+	$(BIN)/torchrun --standalone --nproc-per-node $(RANKS) launch/finetune.py \
+		--model HuggingFaceTB/SmolLM2-135M-Instruct --sequence-length 128 --hold-out 8 \
+		--steps 90 --learning-rate 5e-5 --eval-every 30 --save-every 30 --keep 1 --output $(OUTPUT) $(ARGS)
+	$(BIN)/python launch/ask.py $(OUTPUT)/model 'What does the "with" statement do?'
+
 test: $(VENV)/.installed
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
