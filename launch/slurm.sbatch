@@ -17,8 +17,8 @@ set -euo pipefail
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 port=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export JOB_ID=$SLURM_JOB_ID
-export SAVE_SECONDS=${SAVE_SECONDS:-480}  # Slurm may signal a minute early, but never late.
-export TQDM_MININTERVAL=60                # The progress bar goes to a file.
+export SAVE_SECONDS=${SAVE_SECONDS:-480}
+export TQDM_MININTERVAL=60  # The progress bar goes to a file.
 
 # In the background, because bash runs no trap while it waits for a foreground command.
 srun --kill-on-bad-exit=0 launch/multinode.sh "${#hosts[@]}" "${hosts[0]}:$port" "$@" &
@@ -26,12 +26,13 @@ srun_pid=$!
 
 out_of_time=false
 trap 'out_of_time=true; kill -USR1 "$srun_pid"' USR1
+trap true TERM  # On scancel or preemption the ranks save too, and leaving now would end the job.
 
-status=0
-wait "$srun_pid" || status=$?
+while true; do  # A trap ends the wait early.
+    wait "$srun_pid" && exit 0 || status=$?
+    kill -0 "$srun_pid" 2>/dev/null || break
+done
 if $out_of_time; then
-    # The trap ended the first wait. This one lasts until the ranks have saved.
-    wait "$srun_pid" && exit 0
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

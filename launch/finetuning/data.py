@@ -5,7 +5,8 @@ from argparse import Namespace
 from dataclasses import dataclass
 
 import numpy as np
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+import transformers
+from transformers import PreTrainedTokenizerBase
 
 from finetuning import JobError
 from finetuning.examples import Corpus, tokenize
@@ -22,6 +23,8 @@ class Data:
 
 def load_data(options: Namespace, job: Job) -> Data:
     """Every rank holds all the examples."""
+    if job.rank:
+        transformers.logging.disable_progress_bar()
     with job.together("read the data"):
         data = _prepare(options)
     seen = job.gather("compare the data", [fingerprint(data.training), fingerprint(data.evaluation)])
@@ -60,8 +63,8 @@ def fingerprint(corpus: Corpus) -> str:
 
 def _load_tokenizer(model: str, sequence_length: int) -> PreTrainedTokenizerBase:
     try:
-        config = AutoConfig.from_pretrained(model)
-        tokenizer = AutoTokenizer.from_pretrained(model)
+        config = transformers.AutoConfig.from_pretrained(model)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     except (OSError, ValueError) as error:
         raise JobError(f"Cannot open --model {model}: {error}") from None
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)

@@ -3,9 +3,8 @@
 from argparse import Namespace
 from functools import partial
 
-import peft
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+import transformers
 
 from finetuning import JobError
 from shardoffload import ShardedOffloadModel
@@ -18,7 +17,7 @@ def load_model(options: Namespace) -> ShardedOffloadModel:
     try:
         return ShardedOffloadModel.from_pretrained(
             options.model,
-            model_class=AutoModelForCausalLM,
+            model_class=transformers.AutoModelForCausalLM,
             prepare=partial(_prepare, options=options),
             dtype=stored_dtype,
             compute_dtype=options.dtype,
@@ -31,11 +30,13 @@ def load_model(options: Namespace) -> ShardedOffloadModel:
         raise JobError(f"Cannot load --model {options.model}: {error}") from error
 
 
-def _prepare(module: PreTrainedModel, options: Namespace) -> torch.nn.Module:
+def _prepare(module: "transformers.PreTrainedModel", options: Namespace) -> torch.nn.Module:
     if options.activation_checkpointing:
         module.activation_checkpointing_enable()
     if not options.lora_rank:
         return module
+    import peft  # It takes seconds, which a mistake in the data should not have to wait for.
+
     adapters = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_rank,

@@ -53,7 +53,8 @@ def parse_options(arguments: list[str] | None = None) -> Namespace:
     options.dtype = DTYPES[options.dtype or _fastest_safe_dtype()]
     options.timeout = timedelta(seconds=options.timeout)
     try:
-        options.placement = Placement(**{each.name: getattr(options, each.name) for each in fields(Placement)})
+        names = vars(options).keys() & {field.name for field in fields(Placement)}
+        options.placement = Placement(**{name: getattr(options, name) for name in names})
     except ValueError as error:
         parser.error(str(error))
     return options
@@ -151,7 +152,9 @@ def _placement_options(add: Add) -> None:
         choices=["device", "cpu"],
         default="device",
     )
+    add("--update-on", "which processor runs AdamW", dest="update", choices=["auto", "cpu", "device"], default="auto")
     add("--device-memory", "per GPU, such as 20GiB; state moves there as far as it fits", metavar="SIZE")
+    add("--activation-memory", "the part of --device-memory that is kept for activations", metavar="SIZE")
     add("--host-memory", "per host; state beyond it spills to --disk-path", metavar="SIZE")
     add("--disk-path", "a folder on a fast local disk", type=Path, metavar="FOLDER")
     add("--shard-size", "shard within groups of this many ranks, replicate across them", type=_count)

@@ -52,9 +52,7 @@ def test_a_template_that_rewrites_history_gives_each_reply_its_own_context():
 
 
 def test_tools_reach_the_template_and_calls_are_labelled():
-    template = "{{ tools[0].name }}" + CHAT_TEMPLATE.replace(
-        "content", "content or message.tool_calls[0].name"
-    )
+    template = "{{ tools[0].name }}" + CHAT_TEMPLATE.replace("content", "content or message.tool_calls[0].name")
     messages = [{"role": "user", "content": "Time?"}, {"role": "assistant", "tool_calls": [{"name": "now"}]}]
     rows = [Conversation(messages, tools=[{"name": "clock"}], where="")]
     (example,) = tokenize(rows, build_tokenizer(template), 1000).examples

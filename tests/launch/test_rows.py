@@ -17,7 +17,7 @@ WAYS_TO_SAVE = {
     "windows line ends": lambda text: text.replace("\n", "\r\n").encode(),
     "old mac line ends": lambda text: text.replace("\n", "\r").encode(),
     "no final line end": lambda text: text.rstrip("\n").encode(),
-    "blank lines around": lambda text: f"\n\n{text}\n\n".encode(),
+    "blank lines around": lambda text: f"\n \n{text}\n  \n".encode(),
 }
 
 
