@@ -41,7 +41,7 @@ class Slab:
         """Says that the values are about to be overwritten."""
 
 
-class _DiskSlab(Slab):
+class DiskSlab(Slab):
     def __init__(self, scratch: Scratch, numel: int, dtype: torch.dtype) -> None:
         self._scratch, self._region = scratch, scratch.allocate(numel * dtype.itemsize)
         super().__init__(torch.empty(0, dtype=dtype), "disk", inherited=False)
@@ -88,7 +88,7 @@ class Tiers:
         if tier == "device":
             slab = Slab(self._device.allocate(numel, dtype).zero_(), tier)
         elif tier == "disk" and self._scratch:
-            slab = _DiskSlab(self._scratch, numel, dtype)
+            slab = DiskSlab(self._scratch, numel, dtype)
         else:
             pinning = self._device.pin if pin or self.relay else None
             inherited = kind == "params" and not pinning  # A CPU computes on these without opening them.

@@ -174,7 +174,7 @@ def relay_tile_bytes(layout: Layout, tiers: Sequence[BucketTiers], machine: Mach
 
 def gathers(layout: Layout, bucket: BucketLayout, placed: BucketTiers, machine: Machine) -> int:
     """How often one forward and backward bring the bucket's weights."""
-    stays = placed.keep_gathered or bucket.tied or bucket.units == layout.buckets[-1].units
+    stays = placed.keep_gathered or bucket.tied or layout.last_unit in bucket.units
     return 0 if placed.in_place(bucket, machine) else 1 + (bucket.read_in_backward and not stays)
 
 

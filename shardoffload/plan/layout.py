@@ -66,6 +66,7 @@ class BucketLayout:
 @dataclass(frozen=True)
 class Layout:
     buckets: tuple[BucketLayout, ...]
+    last_unit: str | None = None  # in the model's order
 
     @cached_property
     def units(self) -> dict[str, tuple[int, ...]]:
@@ -123,7 +124,7 @@ def lay_out(
                 shard_size=_round_up(max(size, 1), ALIGNMENT * shards) // shards,
             )
         )
-    return Layout(tuple(buckets))
+    return Layout(tuple(buckets), groups[-1][-1].name if groups else None)
 
 
 def _kept_wide(model: nn.Module, compute_dtype: torch.dtype | None) -> set[nn.Parameter]:
