@@ -44,8 +44,8 @@ class GradientMonitor:
             self._captured.pop(each, None)
 
     def _start(self, name: str) -> ExitStack:
-        self._captured[name] = sums = {}
-        return hook_all(self._parameters, lambda key: partial(_add, sums, key))
+        self._captured[name] = {}
+        return hook_all(self._parameters, lambda key: partial(_add, self._captured[name], key))
 
     def _gradients(self, name: str) -> dict[str, Tensor]:
         if name not in self._captured:

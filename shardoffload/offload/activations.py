@@ -12,6 +12,7 @@ from shardoffload import torch_private
 from shardoffload.buckets import DeviceLike
 from shardoffload.memory import Device, Event
 from shardoffload.memory.pages import Pool
+from shardoffload.offload.context import however_backward_ends
 from shardoffload.offload.downloads import Downloads, is_plain_on, shared_device
 from shardoffload.offload.saved import SavedTensorHooks, Unpack
 
@@ -95,7 +96,7 @@ class _Store:
                 self._bring(copy := earlier)
         arrived.wait()
         if torch_private.in_backward():
-            torch_private.call_when_backward_ends(partial(self._drop, keep=0))
+            however_backward_ends(partial(self._drop, keep=0))
         return buffer
 
     def _bring(self, copy: _HostCopy) -> tuple[Tensor, Event]:

@@ -7,10 +7,9 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from shardoffload import torch_private
 from shardoffload.buckets import DeviceLike
 from shardoffload.memory import Device, Event
-from shardoffload.offload.context import HookContext
+from shardoffload.offload.context import HookContext, however_backward_ends
 from shardoffload.offload.downloads import Downloads, is_plain_on, laid_out_like, shared_device
 
 _IN_FLIGHT = 4  # copies that may run beside backward before it waits for the oldest
@@ -45,7 +44,6 @@ class GradientOffloadHookContext(HookContext):
         its_own = next((each.device for each in trainable.values() if each.is_cuda), "cpu")
         self._device = shared_device(its_own if self._wanted is None else self._wanted)
         self._downloads = Downloads(self._device, _IN_FLIGHT)
-        undo.callback(self._land)
         for name, parameter in trainable.items():
             undo.enter_context(parameter.register_post_accumulate_grad_hook(partial(self._take, name)))
 
@@ -57,9 +55,10 @@ class GradientOffloadHookContext(HookContext):
             self._add(name, gradient.cpu() if self._enable else gradient)
             return
         staged = laid_out_like(gradient, self._device.host_pool.empty(gradient.numel(), gradient.dtype))
+        if not self._arriving:
+            however_backward_ends(self._land)
         self._arriving.append((name, staged, self._downloads.start([staged], [gradient])))
         self._land(keep=_IN_FLIGHT)
-        torch_private.call_when_backward_ends(self._land)
 
     def _land(self, keep: int = 0) -> None:
         self._downloads.let_go(keep)

@@ -3,7 +3,7 @@
 from collections import UserDict
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -147,6 +147,9 @@ class _Borrowing(UserDict):
 
     def items(self) -> Any:
         return self.data.items()  # Listing the parameters is no reason to fetch them all.
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise RuntimeError("Leave the offload context before copying or pickling a model, or save its state_dict().")
 
 
 def _is_already_offloaded(model: nn.Module) -> bool:

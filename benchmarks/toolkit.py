@@ -1,0 +1,131 @@
+"""Times the offload contexts and the gradient tools: python -m benchmarks.toolkit"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from tabulate import tabulate
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from shardoffload import (
+    ForwardBackwardOffloadHookContext,
+    GradientMixer,
+    GradientMonitor,
+    GradientOffloadHookContext,
+    ModelOffloadHookContext,
+)
+from shardoffload.memory import Device, Lane
+
+
+class CopyingDevice(Device, Lane):
+    """Takes a GPU's code path, but copies on the calling thread, so that the copies can be timed and subtracted."""
+
+    accelerator = True
+    seconds = 0.0
+
+    def lane(self) -> Lane:
+        return self
+
+    def copy(self, destination: Tensor, source: Tensor) -> None:
+        self.seconds += seconds_of(partial(destination.copy_, source))
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def step(model: nn.Module, loss: Callable[[], Tensor], context: AbstractContextManager) -> None:
+    with context:
+        loss().backward()
+    model.zero_grad()
+
+
+def hooks(options: argparse.Namespace) -> None:
+    columns = [hook_costs(count) for count in (100, 1000, 10_000)]
+    rows = [(name, *(column[name] for column in columns)) for name in columns[0]]
+    print(tabulate(rows, headers=("added µs per parameter", "100", "1,000", "10,000"), floatfmt=".1f"))
+
+
+def hook_costs(count: int) -> dict[str, float]:
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(count // 2)))
+    contexts = {
+        "plain": nullcontext(),
+        "GradientOffloadHookContext": GradientOffloadHookContext(model, {}, device=CopyingDevice()),
+        "ModelOffloadHookContext, block": ModelOffloadHookContext(model, device=CopyingDevice()),
+        "ModelOffloadHookContext, module": ModelOffloadHookContext(model, device=CopyingDevice(), strategy="module"),
+        "GradientMonitor": GradientMonitor(model.named_parameters())("loss"),
+        "GradientMixer": GradientMixer(model.named_parameters(), {"loss": 1.0})("loss"),
+    }
+    run = partial(step, model, lambda: model(torch.ones(4)).sum())
+    seconds = {name: min(seconds_of(partial(run, each)) for _ in range(4)) for name, each in contexts.items()}
+    plain = seconds.pop("plain")
+    return {name: (each - plain) / count * 1e6 for name, each in seconds.items()}
+
+
+def contexts(options: argparse.Namespace) -> None:
+    model, loss = language_model(options)
+    device = CopyingDevice()
+    cases = {
+        "plain": nullcontext(),
+        "weights, 8 blocks": ForwardBackwardOffloadHookContext(model, device, num_block=8),
+        "weights and activations, 8 blocks": ModelOffloadHookContext(model, num_block=8, device=device),
+        "weights and activations, modules": ModelOffloadHookContext(model, device=device, strategy="module"),
+        "device='cpu', modules": ModelOffloadHookContext(model, device="cpu", strategy="module"),
+    }
+    samples = {name: [] for name in cases}
+    for _ in range(options.repeats):  # In turns, so that drift in the machine's speed is shared.
+        for name, context in cases.items():
+            with context:
+                step(model, loss, nullcontext())  # Flattens the weights and fills the pools.
+                device.seconds = 0.0
+                total = seconds_of(partial(step, model, loss, nullcontext()))
+            samples[name].append((total, device.seconds, total - device.seconds))
+    medians = {name: list(map(statistics.median, zip(*each, strict=True))) for name, each in samples.items()}
+    rows = [(name, *each[:2], f"{each[2] / medians['plain'][0] - 1:+.1%}") for name, each in medians.items()]
+    print(tabulate(rows, headers=("forward and backward", "seconds", "of which copies", "beyond"), floatfmt=".3f"))
+
+
+def stats(options: argparse.Namespace) -> None:
+    model, loss = language_model(options)
+    with (monitor := GradientMonitor(model.named_parameters()))("loss"):
+        loss().backward()
+
+    def one_by_one() -> None:
+        for gradient in (each.grad for each in model.parameters()):
+            size = gradient.abs()
+            reductions = (gradient.norm, gradient.max, gradient.min, gradient.mean, gradient.median)
+            for reduce in (*reductions, size.mean, size.max, size.median):
+                reduce().item()
+
+    theirs, ours = (min(seconds_of(work) for _ in range(2)) for work in (one_by_one, partial(monitor.stats, "loss")))
+    print(f"stats: {ours:.2f} s; eight torch reductions: {theirs:.2f} s; {theirs / ours:.1f} times as fast")
+
+
+def language_model(options: argparse.Namespace) -> tuple[nn.Module, Callable[[], Tensor]]:
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    tokens = torch.randint(model.config.vocab_size, (1, options.tokens), generator=torch.Generator().manual_seed(0))
+    return model, lambda: model(tokens, labels=tokens, use_cache=False).loss
+
+
+def main() -> None:
+    benchmarks = {each.__name__: each for each in (hooks, contexts, stats)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    for name in options.only:
+        benchmarks[name](options)
+        print()
+
+
+if __name__ == "__main__":
+    main()
