@@ -1,0 +1,124 @@
+"""Accelerate, with sharding and offloading in place of DDP."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from accelerate import Accelerator, DistributedType
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardoffload.checkpoint import load_checkpoint, save_checkpoint
+from shardoffload.integrations import adapting
+from shardoffload.model import ShardedOffloadModel
+
+_DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+
+
+class ShardedOffloadAccelerator(Accelerator):
+    """An `Accelerator` whose `prepare` returns a `ShardedOffloadModel` for each model.
+
+    It takes `Accelerator`'s arguments, and `ShardedOffloadModel`'s keywords for models that are not yet wrapped.
+    """
+
+    _models: list[nn.Module]
+    _optimizers: list[Optimizer]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._model_keywords = adapting.pop_model_keywords(kwargs)
+        super().__init__(*args, **kwargs)
+        if self.distributed_type not in _DATA_PARALLEL or self.parallelism_config or self.mixed_precision == "fp8":
+            raise ValueError(
+                "shardoffload runs on CPUs and CUDA GPUs, and does not combine with FSDP, DeepSpeed, Megatron, a "
+                "parallelism_config or fp8. Take those out of the script and of Accelerate's configuration."
+            )
+        if (launched := int(os.environ.get("WORLD_SIZE", 1))) > self.num_processes:
+            raise ValueError(
+                f"{launched} processes were started, but Accelerate would give each of them all the data. "
+                "Without GPUs, pass cpu=True to the accelerator, or use_cpu=True in the training arguments."
+            )
+        adapting.speed_up_scaler(self.scaler)
+
+    def shard(self, model: nn.Module) -> ShardedOffloadModel:
+        """The model's wrapper, made now if it has none. `prepare` does this first."""
+        return adapting.shard_once(model, self.device, self._model_keywords)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        if next(model.parameters(), None) is None:
+            return super().prepare_model(model, device_placement, evaluation_mode=True)
+        if evaluation_mode and adapting.wrapper_of(model) is None:
+            model.requires_grad_(False)  # A reference or reward model needs no masters or gradients.
+        sharded = self.shard(model)
+        # These options leave only autocast and compilation, which belong on the module, as they do under DDP.
+        sharded.module = super().prepare_model(sharded.module, device_placement=False, evaluation_mode=True)
+        self._models[-1:] = [] if sharded in self._models else [sharded]
+        return sharded
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        adapting.speed_up_optimizer(optimizer)
+        return super().prepare_optimizer(optimizer, device_placement=False)
+
+    def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return super().unwrap_model(adapting.unwrap(model), *args, **kwargs)
+
+    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        self.unscale_gradients()
+        return adapting.clip_grad_norm_(self._sharded_models(), parameters, max_norm, norm_type).to(self.device)
+
+    def join_uneven_inputs(self, *_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(
+            "Every rank holds a part of the model, so all must take every optimizer step. Keep even_batches=True "
+            "for training, and evaluate uneven batches inside model.join()."
+        )
+
+    # Saving
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """Call it on every rank. The main process gets whole tensors, the others `{}`."""
+        sharded = adapting.wrapper_of(model)
+        return super().get_state_dict(model, unwrap) if sharded is None else sharded.full_state_dict()
+
+    def save_model(self, model: nn.Module, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """Call it on every rank. A sharded model is written as its `export` writes it."""
+        if (sharded := adapting.wrapper_of(model)) is None:
+            super().save_model(model, save_directory, *args, **kwargs)
+        else:
+            sharded.export(save_directory)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        with self._handling_shards(self.register_save_state_pre_hook, save_checkpoint):
+            folder = super().save_state(*args, **kwargs)
+        self.wait_for_everyone()  # The main process writes the schedulers, which any rank may load next.
+        return folder
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        with self._handling_shards(self.register_load_state_pre_hook, load_checkpoint):
+            super().load_state(*args, **kwargs)
+
+    @contextmanager
+    def _handling_shards(self, register_hook: Callable[..., Any], save_or_load: Callable[..., Any]) -> Iterator[None]:
+        """Hides sharded models and their optimizers from Accelerate, and acts once it has chosen the folder."""
+        models, optimizers = self._models, self._optimizers
+        owned: dict[ShardedOffloadModel, list[Optimizer]] = {model: [] for model in self._sharded_models()}
+        self._models, self._optimizers = [model for model in models if model not in owned], []
+        for optimizer in optimizers:
+            parameters = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+            owners = (owned[model] for model in owned if not parameters.isdisjoint(model.parameters()))
+            next(owners, self._optimizers).append(optimizer)
+
+        def hook(*arguments: Any) -> None:
+            for index, model in enumerate(owned):
+                save_or_load(Path(arguments[-1], f"sharded_model_{index}"), model, owned[model])
+
+        try:
+            with register_hook(hook):
+                yield
+        finally:
+            self._models, self._optimizers = models, optimizers
+
+    def _sharded_models(self) -> list[ShardedOffloadModel]:
+        return [model for model in self._models if isinstance(model, ShardedOffloadModel)]

@@ -1,0 +1,154 @@
+"""Lightning, with sharding and offloading in place of DDP."""
+
+import io
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
+from torch.optim import Optimizer
+
+from shardoffload.checkpoint import load_checkpoint, save_checkpoint
+from shardoffload.checkpoint.reader import Checkpoint
+from shardoffload.checkpoint.task import Task
+from shardoffload.checkpoint.values import decode
+from shardoffload.errors import CheckpointError
+from shardoffload.integrations import adapting
+from shardoffload.model import ShardedOffloadModel
+from shardoffload.sharding import ShardedTensor
+
+
+class ShardedOffloadStrategy(DDPStrategy):
+    """Shards the LightningModule, unless it already keeps its parameters in a `ShardedOffloadModel`.
+
+    It takes `ShardedOffloadModel`'s keywords, and those of `DDPStrategy` that are not for DDP itself.
+    """
+
+    strategy_name = "shardoffload"
+    lightning_module: Any
+    sharded_model: ShardedOffloadModel  # once the trainer has been given a module
+
+    def __init__(self, **keywords: Any) -> None:
+        self._model_keywords = adapting.pop_model_keywords(keywords)
+        super().__init__(**keywords)
+        self._timeout = self._model_keywords.get("timeout", self._timeout)
+        if unused := [name for name in keywords if name in self._ddp_kwargs or name.startswith("ddp_")]:
+            raise TypeError(f"ShardedOffloadStrategy takes no {unused[0]}. It does not use DDP, nor need its options.")
+        if self._start_method != "popen":
+            raise ValueError("A sharded model cannot be sent back to a parent process. Leave start_method out.")
+        self._folder_to_load: Path | None = None
+
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """`configure_model` builds on the host, since the model need not fit the device."""
+        with super().tensor_init_context(empty_init), torch.device("cpu"):
+            yield
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        module, fitting = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
+        if fitting and self._layer_sync:
+            self._layer_sync.apply(module)
+        if adapting.wrapper_of(module) is None:
+            self.precision_plugin.convert_module(module)
+        self.model_to_device()
+        self.sharded_model = adapting.shard_once(_part_to_shard(module), self.root_device, self._model_keywords)
+        self.model = self.sharded_model if self.sharded_model.module is module else module
+        if self._folder_to_load:
+            load_checkpoint(self._folder_to_load, self.sharded_model)
+        if fitting:
+            self.setup_optimizers(trainer)
+            for optimizer in self.optimizers:
+                adapting.speed_up_optimizer(optimizer)
+        self.setup_precision_plugin()
+
+    def setup_precision_plugin(self) -> None:
+        super().setup_precision_plugin()
+        plugin = self.precision_plugin
+        adapting.speed_up_scaler(getattr(plugin, "scaler", None))
+        if type(plugin).clip_grad_by_norm is Precision.clip_grad_by_norm:
+            vars(plugin)["clip_grad_by_norm"] = self._clip_grad_by_norm
+
+    def _clip_grad_by_norm(self, optimizer: Optimizer, max_norm: float) -> None:
+        adapting.clip_grad_norm_([self.sharded_model], self.precision_plugin.main_params(optimizer), max_norm)
+
+    def model_to_device(self) -> None:
+        """Moves all but the parameters: buffers, the state of metrics, and what `self.device` says."""
+        module, device = self.lightning_module, self.root_device
+        _update_properties(module, device=device)
+        module._apply(lambda each: each if isinstance(each, nn.Parameter | ShardedTensor) else each.to(device))
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self.lightning_module.automatic_optimization:
+            return super().training_step(*args, **kwargs)
+        with self.precision_plugin.train_step_context():  # It updates weights, so it cannot be one forward pass.
+            return self.lightning_module.training_step(*args, **kwargs)
+
+    def teardown(self) -> None:
+        """Unlike Lightning's, it moves nothing: the module stays sharded, and can be called or trained again."""
+        self.model, self._folder_to_load = self.lightning_module, None
+        for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
+            assert part is not None
+            part.teardown()
+
+    # Checkpoints are folders. Lightning's own state is their `extra`, so it is replaced along with the weights.
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """Only what lies outside the sharded model."""
+        state = self.lightning_module.state_dict(keep_vars=True)
+        inside = set(map(id, self.sharded_model.state_dict(keep_vars=True).values()))
+        return {key: value for key, value in state.items() if id(value) not in inside}
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return {}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        if "://" in str(filepath) or storage_options is not None:
+            raise CheckpointError(f"Cannot save to {filepath}. Use a folder on a file system that all ranks share.")
+        pickled = io.BytesIO()  # Hyperparameters and callbacks' states may be any object.
+        Task(self.sharded_model.ranks, "save a checkpoint", filepath).step(torch.save, checkpoint, pickled)
+        extra = torch.frombuffer(pickled.getbuffer(), dtype=torch.uint8) if self.is_global_zero else None
+        save_checkpoint(
+            filepath, self.sharded_model, self.optimizers if "optimizer_states" in checkpoint else [], extra
+        )
+
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        """Lightning asks before the model is sharded. A file, from another strategy, loads the stock way."""
+        self._folder_to_load = Path(checkpoint_path) if Path(checkpoint_path).is_dir() else None
+        if not self._folder_to_load:
+            return super().load_checkpoint(checkpoint_path, weights_only)
+        saved = Checkpoint(checkpoint_path)
+        extra = decode(saved.manifest["ranks"][0]["extra"], saved.read)
+        if not isinstance(extra, torch.Tensor):
+            raise CheckpointError(f"{checkpoint_path} was not saved by Lightning. Use shardoffload.load_checkpoint().")
+        return torch.load(io.BytesIO(extra.numpy().tobytes()), map_location="cpu", weights_only=weights_only)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        super().load_model_state_dict(checkpoint, strict and not self._folder_to_load)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if self._folder_to_load:
+            load_checkpoint(self._folder_to_load, self.sharded_model, self.optimizers)
+        else:  # Lightning would also move the state to the device.
+            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+                optimizer.load_state_dict(state)
+
+
+def _part_to_shard(module: nn.Module) -> nn.Module:
+    """The whole module, unless it holds a wrapped model, such as `from_pretrained` makes."""
+    part = next((each for each in module.modules() if adapting.wrapper_of(each) is not None), module)
+    inside = set(part.parameters())
+    if outside := [name for name, parameter in module.named_parameters() if parameter not in inside]:
+        raise ValueError(
+            f"'{outside[0]}' is outside the LightningModule's ShardedOffloadModel, so the ranks would not train "
+            "it together. Keep all parameters in one ShardedOffloadModel, or leave wrapping to the strategy."
+        )
+    return part

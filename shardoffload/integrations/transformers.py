@@ -1,0 +1,107 @@
+"""transformers' Trainer and its subclasses, such as TRL's, with sharding and offloading in place of DDP.
+
+Preparing, clipping and the optimizer go through the trainer's accelerator, so swapping that does most of the work.
+`self.model` stays the user's module, because Trainer reads its class and its forward's signature.
+"""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from transformers import Trainer
+from transformers.trainer import TRAINING_ARGS_NAME
+
+from shardoffload.checkpoint import load_checkpoint, save_checkpoint
+from shardoffload.integrations import adapting
+from shardoffload.integrations.accelerate import ShardedOffloadAccelerator
+from shardoffload.model import ShardedOffloadModel
+
+SHARDS = "shards"  # the folder in a checkpoint-N that resuming reads
+
+
+class ShardedOffloadMixin(Trainer):
+    """Put it ahead of any subclass of Trainer: `class MyTrainer(ShardedOffloadMixin, SFTTrainer): ...`
+
+    It takes that class's arguments, and `ShardedOffloadModel`'s keywords for models that are not yet wrapped.
+    """
+
+    accelerator: ShardedOffloadAccelerator
+    model: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._model_keywords = adapting.pop_model_keywords(kwargs)
+        super().__init__(*map(adapting.unwrap, args), **{key: adapting.unwrap(value) for key, value in kwargs.items()})
+
+    @property
+    def sharded_model(self) -> ShardedOffloadModel:
+        """The wrapper around `self.model`."""
+        return self.accelerator.shard(self.model)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        if self.args.n_gpu > 1:
+            raise ValueError(
+                f"One process sees {self.args.n_gpu} GPUs, and shardoffload drives one GPU per process. "
+                "Start the script with torchrun, or choose a GPU with CUDA_VISIBLE_DEVICES."
+            )
+        with patch("transformers.trainer.Accelerator", partial(ShardedOffloadAccelerator, **self._model_keywords)):
+            super().create_accelerator_and_postprocess()
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        sharded = self.accelerator.shard(model)
+        if self.args.fp16_full_eval or self.args.bf16_full_eval:  # Evaluation would fail, but only after training.
+            dtype = torch.float16 if self.args.fp16_full_eval else torch.bfloat16
+            if sharded.dtype != dtype:
+                raise ValueError(f"A sharded model cannot be cast for *_full_eval. Pass compute_dtype={dtype}.")
+
+    def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        return self.accelerator.prepare_model(self.sharded_model)
+
+    # Saving. All ranks come here.
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        folder = Path(output_dir or self.args.output_dir or "")
+        self.sharded_model.export(folder)
+        if self.args.should_save:
+            for processor in (self.processing_class, getattr(self.data_collator, "tokenizer", None)):
+                if processor is not None:
+                    processor.save_pretrained(folder)
+                    break
+            torch.save(self.args, folder / TRAINING_ARGS_NAME)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        assert self.lr_scheduler is not None
+        schedule, frozen = self.lr_scheduler.state_dict(), _frozen_weights_to_save(self.model)
+        save_checkpoint(Path(output_dir, SHARDS), self.sharded_model, self.optimizer, schedule, frozen=frozen)
+
+    # Loading. A checkpoint without shards, from a stock Trainer or `save_only_model`, loads the stock way.
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if not Path(resume_from_checkpoint, SHARDS).exists():  # Otherwise the weights come with the optimizer.
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint and (shards := Path(checkpoint, SHARDS)).exists():
+            assert self.lr_scheduler is not None
+            self.lr_scheduler.load_state_dict(load_checkpoint(shards, self.sharded_model, self.optimizer))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_best_model(self) -> None:
+        if (shards := Path(str(self.state.best_model_checkpoint), SHARDS)).exists():
+            load_checkpoint(shards, self.sharded_model)
+        else:
+            super()._load_best_model()
+
+
+class ShardedOffloadTrainer(ShardedOffloadMixin):
+    """A `Trainer` that also takes `ShardedOffloadModel`'s keywords, or a model that is already wrapped."""
+
+
+def _frozen_weights_to_save(module: nn.Module) -> bool | list[str]:
+    """Adapters are saved without their base. A frozen adapter, or a head that PEFT replaced, may be random."""
+    if not (adapters := getattr(module, "peft_config", None)):
+        return True
+    return [name for name, _ in module.named_parameters() if {*adapters, "original_module"} & {*name.split(".")}]
