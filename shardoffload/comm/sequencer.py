@@ -56,6 +56,7 @@ class Sequencer:
         self.timeout = timedelta(minutes=10)
         self.phases: list[str] = []  # the open region, and those nested in it
         self.module_name = ""
+        self.differentiable = False  # whether this region's result is; once it has ended, on any rank
         self._tree = Tree(group, self._position) if group is not None and self.size > 1 else None
         self.hosts = self._tree.hosts if self._tree else [""]
         self._participants: weakref.WeakValueDictionary[int, Participant] = weakref.WeakValueDictionary()
@@ -96,6 +97,7 @@ class Sequencer:
             for participant in list(self._participants.values()):
                 participant.before_region()
             self.meet(f"start {phase}")
+            self.differentiable = False
         self.phases.append(phase)
 
     def leave(self, failure: str | None = None) -> None:
@@ -109,7 +111,7 @@ class Sequencer:
                 participant.before_leaving()
             if not failure:
                 self.module_name = ""
-                self.meet(f"finish {self.phases[0]}")
+                self.differentiable = self.meet(f"finish {self.phases[0]}", self.differentiable, max)
                 failed = False
             elif self._tree and not self._agreed_error:
                 self._abort(f"Rank {self.rank} raised {failure} while it was {self._position()}.")

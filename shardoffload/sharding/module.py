@@ -18,7 +18,7 @@ from shardoffload.comm import Ranks, join_default_group
 from shardoffload.memory import Device, open_device
 from shardoffload.memory.host import claim_fair_share_of_cores
 from shardoffload.meter import Meter, StepSummary
-from shardoffload.offload import map_tensors
+from shardoffload.offload import map_tensors, tensors_in
 from shardoffload.plan import ClassesOrNames, Layout, MemoryReport, Placement, automatic_groups, lay_out, master_dtype
 from shardoffload.sharding.agreement import require_same, require_shardable, together
 from shardoffload.sharding.build import shard_model
@@ -110,9 +110,19 @@ class ShardedModule(nn.Module):
         """A method such as `generate` is one region, however often each rank calls the model in it."""
         args, kwargs = map_tensors(self._as_input, (args, kwargs))
         outputs: list[Any] = []
+        sequencer, outermost = self.ranks.sequencer, not self.ranks.sequencer.phases
         with self._sharded.engine.calling(outputs):
             outputs.append(function(*args, **kwargs))
-        return outputs[0]
+            if ends_a_region := outermost and bool(sequencer.phases):
+                sequencer.differentiable = ours = any(each.requires_grad for each in tensors_in(outputs))
+        left_out = ends_a_region and sequencer.differentiable and not ours
+        return map_tensors(self._joining_backward, outputs[0]) if left_out else outputs[0]
+
+    def _joining_backward(self, output: Tensor) -> Tensor:
+        """This rank's path met no trainable weight, but the others' backward needs it all the same."""
+        zero = torch.zeros((), requires_grad=True)
+        zero.register_hook(lambda _: self._sharded.engine.notice_backward())
+        return output + zero.to(output) if output.is_floating_point() else output
 
     def _as_input(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.compute_dtype if tensor.is_floating_point() else None)
