@@ -7,6 +7,8 @@ import argparse
 import os
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import cycle
 from statistics import median
 
 import torch
@@ -14,6 +16,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 from shardoffload.memory.pages import anonymous_pages
+from shardoffload.memory.tiers import STAGGER
 from shardoffload.optim import kernel
 
 CLIP_FACTOR = 0.5
@@ -22,24 +25,28 @@ SETTINGS = kernel.Hyperparameters(1e-4, 0.9, 0.999, weight_decay=0.01, eps=1e-8,
 Update = Callable[[int], None]  # takes the step's number
 
 
-def host_zeros(numel: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Every system gets the huge pages that ours would."""
-    return torch.frombuffer(anonymous_pages(numel * dtype.itemsize), dtype=dtype)
+_starts = cycle(range(0, 6 * STAGGER, STAGGER))
 
 
-def ours(master: Tensor, gradient: Tensor, recast: Tensor, update: Callable = kernel.adamw_update) -> Update:
-    moments = [host_zeros(len(master)) for _ in range(2)]
+def our_zeros(numel: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """On staggered huge pages, as shardoffload keeps its state."""
+    start = next(_starts)
+    return torch.frombuffer(anonymous_pages(start + numel * dtype.itemsize), dtype=dtype, offset=start)
+
+
+def ours(zeros: Callable, master: Tensor, gradient: Tensor, recast: Tensor, update: Callable) -> Update:
+    moments = [zeros(len(master)) for _ in range(2)]
     return lambda step: update(master, gradient, moments, recast, CLIP_FACTOR, step, SETTINGS)
 
 
-def deepspeed(master: Tensor, gradient: Tensor, recast: Tensor, fused: bool) -> Update:
+def deepspeed(zeros: Callable, master: Tensor, gradient: Tensor, recast: Tensor, fused: bool) -> Update:
     """Its kernel takes gradients in the masters' dtype. It can fold in the clip factor and the recast."""
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
     parameter = nn.Parameter(master)
-    parameter.grad = wide = host_zeros(len(master))
+    parameter.grad = wide = zeros(len(master))
     optimizer = DeepSpeedCPUAdam([parameter], lr=SETTINGS.lr, weight_decay=SETTINGS.weight_decay)
-    optimizer.state[parameter].update(step=0, exp_avg=host_zeros(len(master)), exp_avg_sq=host_zeros(len(master)))
+    optimizer.state[parameter].update(step=0, exp_avg=zeros(len(master)), exp_avg_sq=zeros(len(master)))
 
     def update(_: int) -> None:
         wide.copy_(gradient)
@@ -54,25 +61,28 @@ def deepspeed(master: Tensor, gradient: Tensor, recast: Tensor, fused: bool) -> 
     return update
 
 
-SYSTEMS: dict[str, Callable[[Tensor, Tensor, Tensor], Update]] = {
-    "shardoffload": ours,
-    "shardoffload, tiled torch kernel": lambda *tensors: ours(*tensors, update=kernel._tiled),
-    "DeepSpeedCPUAdam, clip and recast fused": lambda *tensors: deepspeed(*tensors, fused=True),
-    "DeepSpeedCPUAdam, separate passes": lambda *tensors: deepspeed(*tensors, fused=False),
+# Each system's allocator, and its update.
+SYSTEMS: dict[str, tuple[Callable[..., Tensor], Callable[..., Update]]] = {
+    "shardoffload": (our_zeros, partial(ours, update=kernel.adamw_update)),
+    "shardoffload, tiled torch kernel": (our_zeros, partial(ours, update=kernel._tiled)),
+    "DeepSpeedCPUAdam, separate passes": (torch.zeros, partial(deepspeed, fused=False)),
+    "DeepSpeedCPUAdam, clip and recast fused": (torch.zeros, partial(deepspeed, fused=True)),
+    "the same, on our pages": (our_zeros, partial(deepspeed, fused=True)),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.host_update", description=__doc__)
-    parser.add_argument("--parameters", type=int, default=2**26, help="default: %(default)s")
-    parser.add_argument("--steps", type=int, default=15, help="default: %(default)s")
+    parser.add_argument("--parameters", type=int, default=50_000_000, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=9, help="default: %(default)s")
     arguments = parser.parse_args()
     os.environ["DS_ACCELERATOR"] = "cpu"
 
-    start, gradient = torch.randn(arguments.parameters), host_zeros(arguments.parameters, torch.bfloat16).normal_()
-    masters = {name: host_zeros(len(start)).copy_(start) for name in SYSTEMS}
-    recast = host_zeros(len(start), torch.bfloat16)
-    updates = {name: build(masters[name], gradient, recast) for name, build in SYSTEMS.items()}
+    start, masters, updates = torch.randn(arguments.parameters), {}, {}
+    for name, (zeros, build) in SYSTEMS.items():
+        masters[name] = zeros(len(start)).copy_(start)
+        gradient, recast = (zeros(len(start), dtype=torch.bfloat16).copy_(start) for _ in range(2))
+        updates[name] = build(zeros, masters[name], gradient, recast)
     seconds: dict[str, list[float]] = {name: [] for name in SYSTEMS}
     for step in range(1, arguments.steps + 1):
         for name, update in updates.items():  # They take turns, so a slow spell falls on all.

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections import Counter
+from itertools import cycle
 
 import torch
 from humanfriendly import format_size
@@ -15,6 +16,11 @@ from shardoffload.memory.pages import anonymous_pages, pinned, tensor_over
 from shardoffload.memory.relay import Relay
 from shardoffload.plan import Kind, MemoryPlan, Tier
 from shardoffload.plan.costs import Bytes, total
+
+# An update walks several slabs in step. If they all start on a huge page, they compete for the same cache
+# entries, which halves its speed. So each kind starts at its own multiple of this many bytes.
+STAGGER = 69 * 64
+_STARTS = {"params": [0], "masters": [1], "grads": [2], "optimizer": [3, 4, 5], "buffers": [0]}
 
 
 class Slab:
@@ -68,6 +74,7 @@ class Tiers:
         self._device = device
         self._plan = plan
         self._charged: Bytes = Counter()
+        self._starts = {kind: cycle(starts) for kind, starts in _STARTS.items()}
         self._scratch = None if disk_path is None else Scratch(disk_path, plan.disk_space, plan.disk_window)
         # Passing buffers come and go without asking, so their room is set aside.
         self._set_aside = {"cpu": plan.pool + plan.disk_window, "device": plan.planned["device", "buffers"]}
@@ -92,8 +99,9 @@ class Tiers:
         else:
             pinning = self._device.pin if pin or self.relay else None
             inherited = kind == "params" and not pinning  # A CPU computes on these without opening them.
-            pages = anonymous_pages(nbytes, inherited)
-            slab = Slab(tensor_over(pages, numel, dtype, pinned(pages, pinning)), tier, inherited)
+            start = next(self._starts[kind]) * STAGGER
+            pages = anonymous_pages(start + nbytes, inherited)
+            slab = Slab(tensor_over(memoryview(pages)[start:], numel, dtype, pinned(pages, pinning)), tier, inherited)
         self.charge(slab, tier, kind, nbytes)
         return slab
 

@@ -8,6 +8,7 @@ from torch import nn
 
 import shardoffload
 from shardoffload import Placement, ShardedOffloadModel
+from shardoffload.memory import open_device
 from shardoffload.plan.costs import total
 from shardoffload.testing import SimulatedDevice
 from tests.reference import TinyModel, tokens_for
@@ -20,7 +21,13 @@ DEVICES = {
     "simulated": lambda: SimulatedDevice(delay=0.0005, seed=dist.get_rank()),
     "simulated-no-link": lambda: SimulatedDevice(delay=0.0005, peer_access=False),
     "cuda": lambda: "cuda",
+    "cuda-no-link": lambda: without_link(open_device("cuda")),
 }
+
+
+def without_link(device):
+    device.peer_access = False
+    return device
 
 
 def tiny_model(**sizes):
