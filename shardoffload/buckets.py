@@ -10,6 +10,8 @@ from torch import Tensor
 from shardoffload.plan import BucketLayout
 
 DeviceLike = torch.device | str | int | None
+# Adds a flat range of a gradient, times a factor, to a tensor.
+Deferred = Callable[[range, Tensor, float], None]
 
 
 def default_device(device: DeviceLike) -> torch.device:
@@ -107,10 +109,9 @@ class GradBucket(Bucket):
         self.params_checked_in = 0
         self.sent = True
         self.callback: Callable[..., Any] | None = None
-        self.positions: set[int] = set()  # of the members that have been checked in
-        self.checked_in: dict[int, Tensor] = {}  # the dense ones, by position
-        self.sparse: dict[int, Tensor] = {}  # the others
-        self._scattered: dict[int, tuple[Tensor, Tensor]] = {}  # the same, as offsets and values
+        self.positions: set[int] = set()  # of the members that have a gradient here
+        self.checked_in: dict[int, Tensor] = {}
+        self._deferred: list[tuple[int, Deferred]] = []
         self._collapsed = False
 
     @property
@@ -120,15 +121,18 @@ class GradBucket(Bucket):
     def reset_checked_in(self) -> None:
         self.params_checked_in = 0
         self.sent = False
-        self.positions, self.checked_in, self.sparse, self._scattered = set(), {}, {}, {}
+        self.positions, self.checked_in, self._deferred = set(), {}, []
 
     def check_in(self, position: int, gradient: Tensor) -> None:
-        """Holds a member's gradient, added to any that came before. It may be sparse in its rows."""
-        held = self.sparse if gradient.is_sparse else self.checked_in
-        held[position] = held[position] + gradient if position in held else gradient
-        self._scattered.pop(position, None)
-        self.positions.add(position)
-        self.params_checked_in = len(self.positions)
+        """Holds a member's gradient, added to any that came before."""
+        earlier = self.checked_in.get(position)
+        self.checked_in[position] = gradient if earlier is None else earlier.to_dense() + gradient
+        self._count(position)
+
+    def defer(self, position: int, gradient: Deferred) -> None:
+        """Like `check_in`, for a gradient that is computed only as `pack` needs it."""
+        self._deferred.append((position, gradient))
+        self._count(position)
 
     def pack(self, span: range, out: Tensor, scale: float = 1.0, onto: Tensor | None = None) -> Tensor:
         """`out = onto + scale * gradients[span]` in one pass. `onto` may be `out`, and is zero by default."""
@@ -141,34 +145,35 @@ class GradBucket(Bucket):
                 torch.mul(piece, scale, out=out[where])
             else:
                 out[where].copy_(piece).mul_(scale)
-        for offsets, values in map(self._scatter, self.sparse):
-            inside = slice(*torch.searchsorted(offsets, offsets.new_tensor([span.start, span.stop])).tolist())
-            out.index_add_(0, offsets[inside] - span.start, values[inside].to(out.dtype), alpha=scale)
+        for position, add in self._deferred:
+            where, part = self._overlap(position, span)
+            if part:
+                add(part, out[where], scale)
         return out
 
-    def _scatter(self, position: int) -> tuple[Tensor, Tensor]:
-        if position not in self._scattered:
-            gradient = self.sparse[position].coalesce()
-            width = math.prod(gradient.shape[1:])
-            starts = self._slots[position][0] + gradient.indices()[0] * width
-            offsets = (starts[:, None] + torch.arange(width, device=starts.device)).flatten()
-            self._scattered[position] = offsets, gradient.values().flatten()
-        return self._scattered[position]
+    def _count(self, position: int) -> None:
+        self.positions.add(position)
+        self.params_checked_in = len(self.positions)
 
     def _pieces(self, span: range) -> Iterator[tuple[slice, Tensor | None]]:
-        """Covers a range with dense gradients, and with `None` between them. Slices count from its start."""
-        reached = span.start
+        """Covers a range with the checked-in gradients, and with `None` between them."""
+        reached = 0
         for position, gradient in sorted(self.checked_in.items()):
-            offset = self._slots[position][0]
-            start, stop = max(offset, span.start), min(offset + gradient.numel(), span.stop)
-            if start < stop:
-                if reached < start:
-                    yield slice(reached - span.start, start - span.start), None
-                self.checked_in[position] = gradient = gradient.contiguous()
-                yield slice(start - span.start, stop - span.start), gradient.view(-1)[start - offset : stop - offset]
-                reached = stop
-        if reached < span.stop:
-            yield slice(reached - span.start, len(span)), None
+            where, part = self._overlap(position, span)
+            if part:
+                if reached < where.start:
+                    yield slice(reached, where.start), None
+                self.checked_in[position] = gradient = gradient.to_dense().contiguous()
+                yield where, gradient.view(-1)[part.start : part.stop]
+                reached = where.stop
+        if reached < len(span):
+            yield slice(reached, len(span)), None
+
+    def _overlap(self, position: int, span: range) -> tuple[slice, range]:
+        """What a member shares with a range of the bucket, counted from the range's start and from its own."""
+        offset, shape = self._slots[position]
+        start, stop = max(offset, span.start), min(offset + math.prod(shape), span.stop)
+        return slice(start - span.start, stop - span.start), range(start - offset, stop - offset)
 
     def can_add_grad_view(self, param: Tensor) -> bool:
         return param.numel() <= self._size - self._fill and param not in self._params

@@ -15,6 +15,7 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tens
 fused_adamw = torch._fused_adamw_
 never_compile = torch._disable_dynamo  # Unlike torch.compiler.disable, it does not import the compiler.
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+in_func_transform = torch._C._are_functorch_transforms_active
 profiling = torch.autograd._profiler_enabled
 will_run_in_this_backward = torch._C._will_engine_execute_node
 without_torch_function = torch._C.DisableTorchFunctionSubclass

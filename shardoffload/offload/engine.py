@@ -75,7 +75,7 @@ class Engine:
         self._loans: dict[int, Loan] = {}
         self._forward: ExitStack | None = None
         self._backward: weakref.finalize | None = None
-        self._stray: tuple[int, GradBucket] | None = None
+        self._unsent: dict[int, GradBucket] = {}
         self._handles: list[RemovableHandle] = []
         self.before_forward: Callable[[], None] = lambda: None  # may refuse the pass by raising
 
@@ -146,13 +146,19 @@ class Engine:
         if torch_private.in_backward_node():
             self._begin_backward()
 
+    def gradients_of(self, bucket: int) -> GradBucket:
+        """What will be sent when backward is done with the bucket's loan, or else when it ends."""
+        self._begin_backward()
+        if bucket not in self._unsent:
+            layout = self._layout.buckets[bucket]
+            self._unsent[bucket] = GradBucket.from_layout(layout, torch.empty(0), destination=bucket)
+        return self._unsent[bucket]
+
     def deposit(self, bucket: int, position: int, gradient: Tensor) -> None:
         """A gradient that reached a parameter by no loan. Those of one bucket tend to come together."""
-        self._begin_backward()
-        if self._stray and self._stray[0] != bucket:
-            self._send_stray()
-        self._stray = self._stray or (bucket, self._grad_bucket(bucket))
-        self._stray[1].check_in(position, gradient)
+        for other in [each for each, held in self._unsent.items() if each != bucket and held.checked_in]:
+            self._send(other)
+        self.gradients_of(bucket).check_in(position, gradient)
 
     # Forward, and its recomputation in backward
 
@@ -224,10 +230,10 @@ class Engine:
         backward, self._backward = self._backward, None
         if backward:
             backward.detach()
-            self._end_pass(failure, self._send_stray)
+            self._end_pass(failure, self._send_the_rest)
 
     def _end_failed_backward(self) -> None:
-        self._stray = None
+        self._unsent.clear()
         self._end_backward("an exception")
 
     def _fetch_again(self, bucket: int) -> Tensor:
@@ -238,23 +244,17 @@ class Engine:
         return arrival.bucket.buffer
 
     def _receive(self, bucket: int, by_position: dict[int, Tensor]) -> dict[int, Tensor]:
-        self._begin_backward()
-        self._passes.module_name = self._layout.buckets[bucket].units[0]
-        if self._stray and self._stray[0] == bucket:
-            (_, gradients), self._stray = self._stray, None
-        else:
-            gradients = self._grad_bucket(bucket)
         for position, gradient in by_position.items():
-            gradients.check_in(position, gradient)
-        return self._sink.receive(bucket, gradients)
+            self.gradients_of(bucket).check_in(position, gradient)
+        return self._send(bucket) if bucket in self._unsent else {}
 
-    def _send_stray(self) -> None:
-        stray, self._stray = self._stray, None
-        if stray:
-            self._sink.receive(*stray)
+    def _send(self, bucket: int) -> dict[int, Tensor]:
+        self._passes.module_name = self._layout.buckets[bucket].units[0]
+        return self._sink.receive(bucket, self._unsent.pop(bucket))
 
-    def _grad_bucket(self, bucket: int) -> GradBucket:
-        return GradBucket.from_layout(self._layout.buckets[bucket], torch.empty(0), destination=bucket)
+    def _send_the_rest(self) -> None:
+        for bucket in sorted(self._unsent, reverse=True):
+            self._send(bucket)
 
     # Loans
 

@@ -88,7 +88,7 @@ class HostCopy:
         starts = {each.data_ptr() - member.offset * each.itemsize for each, member in members if each.numel()}
         storage = _flattened.get(starts.pop()) if len(starts) == 1 else None
         if storage is not None and storage.nbytes() >= layout.size * layout.dtype.itemsize:
-            return torch.empty(0, dtype=layout.dtype).set_(storage, 0, (layout.size,))
+            return torch.empty(0, dtype=layout.dtype).set_(storage, 0, (layout.size,), (1,))
         pages = anonymous_pages(layout.size * layout.dtype.itemsize)
         flat = tensor_over(pages, layout.size, layout.dtype, pinned(pages, self._device.pin))
         for parameter, view in zip(parameters, self._views(bucket, flat), strict=True):
@@ -111,7 +111,7 @@ class HostCopy:
 
     def receive(self, bucket: int, gradients: GradBucket) -> dict[int, Tensor]:
         self._report("gradients", bucket, "cpu")
-        layout, arrived = self._layout.buckets[bucket], gradients.checked_in | gradients.sparse
+        layout, arrived = self._layout.buckets[bucket], gradients.checked_in
         if not all(is_plain_on(self._device, each) for each in arrived.values()):
             return {position: gradient.cpu() for position, gradient in arrived.items()}
         views = self._views(bucket, self._device.host_pool.empty(layout.size, layout.dtype))

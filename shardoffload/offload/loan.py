@@ -49,7 +49,7 @@ class _Lend(torch.autograd.Function):
                 for position, gradient, anchor, (node, _) in members
                 if gradient is not None and anchor.requires_grad and torch_private.will_run_in_this_backward(node)
             }
-        passed_on = ctx.receive(wanted) if wanted else {}
+        passed_on = ctx.receive(wanted)
         return None, None, *map(passed_on.get, ctx.positions)
 
 

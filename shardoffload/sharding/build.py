@@ -17,7 +17,7 @@ from shardoffload.plan import Layout, Machine, MemoryPlan, Placement, plan_memor
 from shardoffload.plan.costs import all_mailbox_bytes, mailbox_bytes, resting_dtype
 from shardoffload.sharding.agreement import together
 from shardoffload.sharding.backlog import Backlog
-from shardoffload.sharding.embeddings import differentiate_embeddings_by_row
+from shardoffload.sharding.deferred import defer_large_gradients
 from shardoffload.sharding.exchange import Exchange
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.shard import Shard
@@ -66,7 +66,7 @@ def shard_model(
         _distribute_parameters(module, shards, ranks, engine, device)
     _distribute_buffers(module, ranks, device)
     if not device.accelerator:
-        differentiate_embeddings_by_row(module)
+        defer_large_gradients(module)
     engine.attach()
     return_freed_memory()
     return Sharded(plan, tiers, shards, engine)

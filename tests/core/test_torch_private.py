@@ -99,3 +99,8 @@ def test_profiling_is_noticed():
     assert not torch_private.profiling()
     with torch.profiler.profile():
         assert torch_private.profiling()
+
+
+def test_function_transforms_are_noticed():
+    assert not torch_private.in_func_transform()
+    assert torch.vmap(lambda row: row * torch_private.in_func_transform())(torch.ones(1)).item() == 1

@@ -1,0 +1,103 @@
+"""On the CPU, writes the gradients of embeddings and large linear layers straight into their bucket.
+
+Autograd would build each in fresh memory, whose page faults cost more than the arithmetic, and add a
+tied pair in a third buffer. Instead backward hands over what the gradient is made from, and each chunk
+is computed as the reduction gets to it. A GPU's allocator has no such cost, so none of this runs there.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardoffload import torch_private
+from shardoffload.buckets import Deferred
+from shardoffload.sharding.parameter import ShardedParameter
+
+LARGE_WEIGHT_BYTES = 2**25  # From here on, malloc maps fresh pages every time.
+
+
+def defer_large_gradients(model: nn.Module) -> None:
+    for module in model.modules():
+        parameter, forward = torch_private.parameter_slots(module).get("weight"), type(module).forward
+        if not isinstance(parameter, ShardedParameter) or "forward" in vars(module):
+            continue
+        if forward is nn.Embedding.forward and not module.scale_grad_by_freq:
+            module.forward = partial(_look_up, module, parameter)
+        elif forward is nn.Linear.forward and parameter.nbytes >= LARGE_WEIGHT_BYTES:
+            module.forward = partial(_project, module, parameter)
+
+
+def _look_up(module: nn.Embedding, parameter: ShardedParameter, input: Tensor) -> Tensor:
+    if not _can_defer(parameter, input) or input.numel() >= module.num_embeddings:
+        return nn.Embedding.forward(module, input)
+    rows, positions = input.unique(return_inverse=True)
+    return nn.functional.embedding(positions, _Rows.apply(parameter, module.weight, rows, module.padding_idx))
+
+
+def _project(module: nn.Linear, parameter: ShardedParameter, input: Tensor) -> Tensor:
+    inputs, outputs = module.in_features, module.out_features
+    # With many tokens the two factors are larger than their product, and the page faults hardly count.
+    if not _can_defer(parameter, input) or input.numel() // inputs * (inputs + outputs) >= inputs * outputs:
+        return nn.Linear.forward(module, input)
+    flat = _Projection.apply(parameter, module.weight, input.reshape(-1, input.shape[-1]), module.bias)
+    return flat.view(*input.shape[:-1], outputs)
+
+
+def _can_defer(parameter: ShardedParameter, input: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or not torch.is_grad_enabled():
+        return False
+    ordinary = type(input) is Tensor and input.layout == torch.strided and not input.is_nested
+    return ordinary and parameter.requires_grad and parameter.engine.active and not torch_private.in_func_transform()
+
+
+# Both functions take the parameter, to learn whether backward wants its gradient, and the lent weight,
+# so that the bucket is sent after them.
+
+
+class _Rows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: ShardedParameter, weight: Tensor, rows: Tensor, padding: int | None) -> Tensor:
+        ctx.parameter, ctx.rows, ctx.padding = parameter, rows, -1 if padding is None else padding
+        return nn.functional.embedding(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        kept, width = ctx.rows != ctx.padding, gradient.shape[1]
+        offsets = (ctx.rows[kept, None] * width + torch.arange(width)).flatten()
+        _hand_over(ctx, partial(_add_scattered, offsets, gradient.detach()[kept].flatten()))
+        return None, None, None, None
+
+
+class _Projection(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: ShardedParameter, weight: Tensor, input: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.parameter = parameter
+        ctx.save_for_backward(weight if ctx.needs_input_grad[2] else None, input)
+        return nn.functional.linear(input, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weight, input = ctx.saved_tensors
+        _hand_over(ctx, partial(_add_product, gradient.detach(), input.detach()))
+        to_input, to_bias = ctx.needs_input_grad[2:]
+        return None, None, gradient @ weight if to_input else None, gradient.sum(0) if to_bias else None
+
+
+def _hand_over(ctx: Any, gradient: Deferred) -> None:
+    parameter, (accumulator, _) = ctx.parameter, ctx.next_functions[0]
+    if parameter.requires_grad and torch_private.will_run_in_this_backward(accumulator):
+        parameter.engine.gradients_of(parameter.shard.layout.index).defer(parameter.position, gradient)
+
+
+def _add_scattered(offsets: Tensor, values: Tensor, span: range, out: Tensor, scale: float) -> None:
+    inside = slice(*torch.searchsorted(offsets, offsets.new_tensor([span.start, span.stop])).tolist())
+    out.index_add_(0, offsets[inside] - span.start, values[inside].to(out.dtype), alpha=scale)
+
+
+def _add_product(left: Tensor, right: Tensor, span: range, out: Tensor, scale: float) -> None:
+    width = right.shape[1]
+    first, skipped = divmod(span.start, width)
+    rows = left[:, first : -(-span.stop // width)].T @ right
+    out.add_(rows.view(-1)[skipped : skipped + len(span)], alpha=scale)
