@@ -1,6 +1,7 @@
 """Opens a fine-tuned chat model with plain transformers and asks it something: ask.py FOLDER QUESTION"""
 
 from argparse import ArgumentParser
+from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -11,7 +12,7 @@ options = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(options.folder)
 model = AutoModelForCausalLM.from_pretrained(options.folder)
-prompt = tokenizer.apply_chat_template(
+prompt: Any = tokenizer.apply_chat_template(
     [{"role": "user", "content": options.question}], add_generation_prompt=True, return_tensors="pt"
 )
 tokens = model.generate(**prompt, max_new_tokens=48, do_sample=False)[0]
