@@ -26,6 +26,7 @@ def summoned(module: nn.Module) -> Iterator[None]:
     """Plain parameters stand in for the sharded ones. Rank 0's values are kept, unless the block raises."""
     slots = [slot for slot in sharded_slots(module) if slot[2].summoned is None]
     stand_ins: dict[ShardedParameter, nn.Parameter] = {}
+    at_first = {parameter: (_writes_to(parameter), parameter.requires_grad) for _, _, parameter in slots}
     try:
         with torch.inference_mode(False):
             for parameters, key, parameter in slots:
@@ -39,7 +40,19 @@ def summoned(module: nn.Module) -> Iterator[None]:
     finally:
         for parameters, key, parameter in slots:
             parameters[key], parameter.summoned = parameter, None
+    if stepped := [each.piece.split.name for each, (writes, _) in at_first.items() if _writes_to(each) != writes]:
+        raise RuntimeError(
+            f"The shards of '{stepped[0]}' changed while it was summoned, so no edit to whole weights was kept. "
+            "Step the optimizer and load checkpoints outside summon_full_params()."
+        )
     _write_back(stand_ins)
+    for parameter, (_, trainable) in at_first.items():
+        if stand_ins[parameter].requires_grad != trainable:
+            parameter.requires_grad = not trainable
+
+
+def _writes_to(parameter: ShardedParameter) -> int:
+    return torch_private.version(parameter.shard.weights.stamps[parameter.position])
 
 
 @torch.no_grad()

@@ -135,6 +135,8 @@ def _route(operation: Any) -> Callable[[Any, Any, dict], Any]:
     if operation.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
         # Autograd would have broken it up, but for inference mode. `to` and `reshape` only claim to be views.
         return lambda operation, args, kwargs: operation.decompose(*args, **kwargs)
+    if "c10d" in operation.namespace:  # They write without declaring it, so the result would be lost.
+        return _collective
     if torch.Tag.inplace_view in operation.tags or operation is aten.view.dtype:
         return _unsupported
     if operation.is_view:
@@ -154,6 +156,13 @@ def _route(operation: Any) -> Callable[[Any, Any, dict], Any]:
 
 def _unsupported(operation: Any, args: Any, kwargs: dict) -> NoReturn:
     raise RuntimeError(f"{operation} cannot act on a sharded tensor. Use it inside model.summon_full_params().")
+
+
+def _collective(operation: Any, args: Any, kwargs: dict) -> NoReturn:
+    raise RuntimeError(
+        "A sharded weight or gradient cannot go to torch.distributed, and need not: ranks start from rank 0's "
+        "weights, and backward averages the gradients. Remove the call, or pass tensor.whole()."
+    )
 
 
 def _view(operation: Any, args: Any, kwargs: dict) -> Any:

@@ -1,5 +1,7 @@
 """Small models that several scenarios share."""
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 
@@ -46,7 +48,7 @@ def with_adapters(module):
 
 
 def perceptron(*widths):
-    layers = [each for pair in zip(widths, widths[1:], strict=False) for each in (nn.Linear(*pair), nn.Tanh())]
+    layers = [each for pair in pairwise(widths) for each in (nn.Linear(*pair), nn.Tanh())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -61,12 +61,22 @@ class TwoTowers(nn.Module):
         return self.decoder(hidden if images is None else hidden + self.vision(images).mean(0)).square().mean()
 
 
+def images_on_one_rank(model, step, rank):
+    return model(tokens_for(step, rank), features_for(step, rank) if rank == step else None)
+
+
 @everywhere
 def test_only_one_rank_has_images(setup):
-    def loss_of(model, step, rank):
-        return model(tokens_for(step, rank), features_for(step, rank) if rank == step else None)
+    train_both(*wrap_with_reference(TwoTowers(), setup), images_on_one_rank, steps=4)
 
-    train_both(*wrap_with_reference(TwoTowers(), setup), loss_of, steps=4)
+
+@everywhere
+def test_only_the_skipped_tower_is_trainable(setup):
+    module = TwoTowers().requires_grad_(False)
+    module.vision.requires_grad_()
+    model, reference = wrap_with_reference(module, setup)
+    train_both(model, reference, images_on_one_rank, steps=2)
+    assert not model(tokens_for(0, 0), None).requires_grad  # when no rank has images, as in the reference
 
 
 @everywhere

@@ -131,7 +131,8 @@ def test_fp16_overflow_is_one_decision(setup, scaler, optimizer):
         scaler.step(ours)
         scaler.update()
         ours.zero_grad()
-        assert scaler.get_scale() == (scale := scale * growth)
+        scale *= growth
+        assert scaler.get_scale() == scale
         if growth < 1:
             torch.testing.assert_close(snapshot(model, ours), before, rtol=0, atol=0)
         else:

@@ -191,7 +191,7 @@ def test_layers_that_hold_their_weights_in_unusual_ways(setup, name):
 
 
 @everywhere
-def test_batch_norm_follows_ddp_without_buffer_broadcasts(setup):
+def test_batch_norm_follows_ddp_without_buffer_broadcasts(setup, tmp_path):
     module = nn.Sequential(nn.Linear(7, 11), nn.Tanh(), nn.BatchNorm1d(11), nn.Linear(11, 3))
     ddp = nn.parallel.DistributedDataParallel(reference := copy.deepcopy(module), broadcast_buffers=False)
     model, _ = wrap_with_reference(module, setup)
@@ -205,3 +205,8 @@ def test_batch_norm_follows_ddp_without_buffer_broadcasts(setup):
             each.zero_grad()
     torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
     torch.testing.assert_close(model.full_state_dict(), reference.state_dict() if dist.get_rank() == 0 else {})
+    saved = [each.clone() for each in model.buffers()]
+    shardoffload.save_checkpoint(tmp_path, model)
+    mean_square(model, 9, 0)
+    shardoffload.load_checkpoint(tmp_path, model)
+    torch.testing.assert_close(list(model.buffers()), saved)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import shardoffload
 from tests.reference import (
     TinyModel,
     assert_same_gradients,
@@ -268,6 +269,30 @@ def test_what_goes_wrong_inside_summon_changes_no_weight():
     with pytest.raises(RuntimeError, match="changed shape"), model.summon_full_params():
         model.head.weight.data = torch.zeros(24, 11) if dist.get_rank() == 1 else model.head.weight.data * 2
     train_both(model, reference, steps=1)
+
+
+@on_ranks(2)
+def test_a_step_or_a_freeze_inside_summon_is_not_lost():
+    model, reference = wrap_with_reference(TinyModel().double())
+    optimizer = shardoffload.AdamW(model.parameters())
+    backward_on_both(model, reference, 0)
+    with pytest.raises(RuntimeError, match="Step the optimizer .* outside"), model.summon_full_params():
+        optimizer.step()
+    torch.optim.AdamW(reference.parameters()).step()
+    for each, context in ((model, model.summon_full_params()), (reference, torch.no_grad())):
+        each.zero_grad()
+        with context:
+            each.blocks[1].requires_grad_(False)
+    train_both(model, reference, steps=1)
+
+
+@on_ranks(2)
+def test_averaging_gradients_by_hand_is_a_clear_error():
+    model, reference = wrap_with_reference(TinyModel())
+    backward_on_both(model, reference, 0)
+    for collective in (lambda each: dist.all_reduce(each.grad), lambda each: dist.broadcast(each.data, 0)):
+        with pytest.raises(RuntimeError, match="backward averages the gradients"):
+            collective(model.head.weight)
 
 
 @on_ranks(2)
