@@ -11,6 +11,8 @@ class Job:
     system: str
     device: Device
     steps: int  # the timed ones
+    warm_up_steps: int = 2  # The first allocates optimizer state, and some systems re-plan in the second.
+    memory_steps: int = 2
 
 
 @dataclass(frozen=True)

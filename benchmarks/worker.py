@@ -21,9 +21,6 @@ from benchmarks.models import build_batches, build_model
 from benchmarks.systems import SYSTEMS
 from benchmarks.systems.base import Setting
 
-WARM_UP_STEPS = 2  # the first allocates optimizer state, and some systems re-plan in the second
-MEMORY_STEPS = 2
-
 
 def join_ranks(job: Job) -> torch.device:
     if job.device != "cuda":
@@ -53,7 +50,7 @@ def measure(job: Job, directory: Path) -> Measurement:
 
     setting = Setting(job.case, device, simulate_device=job.device == "simulated", scratch=directory)
     runner = SYSTEMS[job.system].start(build_model(job.case, device), setting)
-    total_steps = WARM_UP_STEPS + job.steps + MEMORY_STEPS
+    total_steps = job.warm_up_steps + job.steps + job.memory_steps
     batches = iter(build_batches(job.case, total_steps, dist.get_rank(), device))
     losses: list[float] = []
 
@@ -69,13 +66,13 @@ def measure(job: Job, directory: Path) -> Measurement:
     watched = pids if dist.get_rank() == 0 else []  # One reader is enough.
 
     gc.collect()  # What wrapping left behind is not the cost of a step.
-    run(WARM_UP_STEPS)
+    run(job.warm_up_steps)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     pss_before = summed_pss(watched)
     step_seconds = run(job.steps)
     pss_drift = summed_pss(watched) - pss_before
-    peak_pss = peak_pss_during(lambda: run(MEMORY_STEPS), watched)
+    peak_pss = peak_pss_during(lambda: run(job.memory_steps), watched)
 
     return Measurement(
         step_seconds=step_seconds,
