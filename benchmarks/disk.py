@@ -98,10 +98,12 @@ def main() -> None:
     optimizer = shardoffload.AdamW(model.parameters(), lr=1e-4)
 
     def step() -> None:
-        model(**batches.pop()).loss.backward()
+        passes = together(lambda: model(**batches.pop()).loss.backward())
         model.clip_grad_norm_(1.0)
-        optimizer.step()
+        update = together(optimizer.step)
         optimizer.zero_grad()
+        if dist.get_rank() == 0:
+            print(f"forward and backward {passes:.1f} s, update {update:.1f} s", flush=True)
 
     step()
     peak = peak_pss_during(step, ranks)

@@ -91,7 +91,9 @@ class Ranks:
         self._broadcast(tensor, self.shard_group, shard_rank)
 
     def average_replicas(self, flat: Tensor) -> None:
-        self._carry(flat.div_(self.replicas), lambda part: dist.all_reduce(part, group=self._replica_group))
+        """Through the device wherever there is NCCL, because gloo cannot use the hosts' fast network."""
+        nccl = self._device.type == "cuda" and "nccl" in dist.get_backend_config(self._replica_group)
+        self._carry(flat.div_(self.replicas), lambda part: dist.all_reduce(part, group=self._replica_group), nccl)
 
     def all_gather(self, flat: Tensor) -> None:
         """In place: this rank's shard of `flat` is already filled."""
@@ -111,8 +113,8 @@ class Ranks:
             as_bytes = tensor.view(-1).view(torch.uint8)  # Backends know only some dtypes.
             self._carry(as_bytes, lambda part: dist.broadcast(part, group=group, group_src=source))
 
-    def _carry(self, flat: Tensor, collective: Callable[[Tensor], object]) -> None:
-        if flat.is_cuda or self._carries_host_tensors:
+    def _carry(self, flat: Tensor, collective: Callable[[Tensor], object], through_device: bool = False) -> None:
+        if flat.is_cuda or (self._carries_host_tensors and not through_device):
             collective(flat)
             return
         for part in flat.split(_STAGING_ELEMENTS):

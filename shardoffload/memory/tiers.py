@@ -21,6 +21,7 @@ from shardoffload.plan.costs import Bytes, total
 # entries, which halves its speed. So each kind starts at its own multiple of this many bytes.
 STAGGER = 69 * 64
 _STARTS = {"params": [0], "masters": [1], "grads": [2], "optimizer": [3, 4, 5], "buffers": [0]}
+_ALL = slice(None)
 
 
 class Slab:
@@ -33,40 +34,43 @@ class Slab:
         self.dtype = tensor.dtype
         self.device = tensor.device
 
-    def open(self) -> Tensor:
-        """The tensor. Ask again for each use, because the disk tier keeps it in memory while it is held."""
-        if self._only_in and self._only_in != os.getpid():
-            raise RuntimeError("A forked process cannot use a sharded model's state. Use it in the rank itself.")
-        return self._tensor
+    def open(self, part: slice = _ALL) -> Tensor:
+        """Ask again for each use, because the disk tier keeps a part in memory for as long as it is held."""
+        self._refuse_if_forked()
+        return self._tensor if part is _ALL else self._tensor[part]
 
-    def read(self) -> Tensor:
-        """Opens it to read all of it, in an order that every step repeats."""
-        return self.open()
+    def read(self, part: slice = _ALL) -> Tensor:
+        """Opens a part to read all of it, in an order that every step repeats."""
+        return self.open(part)
 
     def discard(self) -> None:
         """Says that the values are about to be overwritten."""
 
+    def _refuse_if_forked(self) -> None:
+        if self._only_in and self._only_in != os.getpid():
+            raise RuntimeError("A forked process cannot use a sharded model's state. Use it in the rank itself.")
+
 
 class DiskSlab(Slab):
     def __init__(self, scratch: Scratch, numel: int, dtype: torch.dtype) -> None:
-        self._scratch, self._region = scratch, scratch.allocate(numel * dtype.itemsize)
         super().__init__(torch.empty(0, dtype=dtype), "disk", inherited=False)
-        weakref.finalize(self, scratch.free, self._region).atexit = False
+        self._scratch, self._extent, self._numel = scratch, scratch.allocate(numel * dtype.itemsize), numel
+        weakref.finalize(self, scratch.free, self._extent).atexit = False
 
-    def open(self) -> Tensor:
-        super().open()
-        tensor = tensor_over(self._region.pages, self._region.nbytes // self.dtype.itemsize, self.dtype, lambda: None)
-        self._region.users.add(tensor.untyped_storage())
-        self._scratch.use(self._region)
-        return tensor
+    def open(self, part: slice = _ALL, reading: bool = False) -> Tensor:
+        self._refuse_if_forked()
+        tensor = tensor_over(self._extent.pages, self._numel, self.dtype, lambda: None)
+        blocks = self._extent.blocks_over(*(at * self.dtype.itemsize for at in part.indices(self._numel)[:2]))
+        for block in blocks:
+            block.users.add(tensor.untyped_storage())
+        self._scratch.use(blocks, reading)
+        return tensor[part]
 
-    def read(self) -> Tensor:
-        tensor = self.open()
-        self._scratch.read_ahead(self._region)
-        return tensor
+    def read(self, part: slice = _ALL) -> Tensor:
+        return self.open(part, reading=True)
 
     def discard(self) -> None:
-        self._scratch.discard(self._region)
+        self._scratch.discard(self._extent)
 
 
 class Tiers:

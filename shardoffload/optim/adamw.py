@@ -12,6 +12,7 @@ from torch.optim.adamw import adamw
 
 from shardoffload.errors import NonFiniteGradientError
 from shardoffload.optim.kernel import Hyperparameters, adamw_update
+from shardoffload.plan.costs import DISK_STRETCH
 from shardoffload.sharding import Shard, ShardedParameter
 from shardoffload.sharding.clipping import first_non_finite
 from shardoffload.sharding.shard import StateShard
@@ -113,15 +114,19 @@ class AdamW(torch.optim.AdamW):
         weights, gradient, scale = shard.weights, shard.gradient.slab(), shard.gradient.scale
         slabs = [self._slabs[shard, key].slab for key in _MOMENTS if (shard, key) in self._slabs]
         relay = shard.tiers.relay if shard.placed.off_device else None
+        on_disk = any(slab.tier == "disk" for slab in (weights.resting, weights.master, gradient, *slabs))
+        stretch = DISK_STRETCH if on_disk else shard.layout.shard_size
+
+        def update(run: _Run, part: slice) -> None:
+            moments = [slab.read(part) for slab in slabs[: 2 + run.hyperparameters.amsgrad]]
+            recast = None if weights.resting is weights.master else weights.resting.read(part)
+            master, slope = weights.master.read(part), gradient.read(part)
+            adamw_update(master, slope, moments, recast, scale, run.step, run.hyperparameters, relay)
 
         def job() -> None:
-            master, slope, *moments = (slab.read() for slab in (weights.master, gradient, *slabs))
-            resting = None if weights.resting is weights.master else weights.resting.open()
             for run in runs:
-                part = slice(run.start, run.stop)
-                state = [moment[part] for moment in moments[: 2 + run.hyperparameters.amsgrad]]
-                recast = None if resting is None else resting[part]
-                adamw_update(master[part], slope[part], state, recast, scale, run.step, run.hyperparameters, relay)
+                for start in range(run.start, run.stop, stretch):
+                    update(run, slice(start, min(start + stretch, run.stop)))
 
         shard.update(list(members), job)
         torch._foreach_add_([state["step"] for state in states.values()], 1)

@@ -20,7 +20,7 @@ def adamw_to_bfloat16(
     tensors = (master, gradient, *moments, recast)
     arrays = [(each.view(torch.uint16) if each.itemsize == 2 else each).numpy() for each in tensors]
     scalars = tuple(map(np.float32, coefficients))
-    chunk = min(_CHUNK, -(-len(master) // torch.get_num_threads()))
+    chunk = min(_CHUNK, len(master) // torch.get_num_threads() + 1)
 
     def update_from(start: int) -> None:
         _loop(*(each[start : start + chunk] for each in arrays), *scalars)

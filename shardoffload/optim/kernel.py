@@ -54,7 +54,9 @@ def adamw_update(
 
 def _suits_compiled_loop(master: Tensor, gradient: Tensor, recast: Tensor) -> bool:
     mixed = (master.dtype, recast.dtype) == (torch.float32, torch.bfloat16)
-    return mixed and len(master) >= _WORTH_COMPILING and all(each.is_cpu for each in (master, gradient, recast))
+    # The whole slab decides, so that results do not depend on how an update is cut.
+    large = master.untyped_storage().nbytes() >= _WORTH_COMPILING * master.itemsize
+    return mixed and large and all(each.is_cpu for each in (master, gradient, recast))
 
 
 def _coefficients(scale: float, step: float, given: Hyperparameters) -> tuple[float, ...]:

@@ -12,8 +12,8 @@ from shardoffload.plan.layout import Layout
 from shardoffload.plan.placement import Placement, Tier, size_text
 
 ACTIVATION_SHARE = 0.3  # of `device_memory`, unless `activation_memory` says otherwise
-# The speed of a link that carries as much optimizer state, each way, as one core updates in place.
-LINK_BYTES_PER_SECOND_PER_CORE = 12e9
+# A core updates 1.2e9 parameters a second in place. This link, by its specification, carries as many each way.
+LINK_BYTES_PER_SECOND_PER_CORE = 20e9
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import median_low
+from statistics import median_high
 
 import torch
 
@@ -11,6 +11,7 @@ from shardoffload.plan.layout import BucketLayout, Layout, master_dtype
 from shardoffload.plan.placement import Kind, Tier
 
 MAILBOX_BYTES = 2**22  # what CPU ranks exchange at a time: small enough to stay in cache
+DISK_STRETCH = 2**21  # elements of a shard on disk that are updated at a time
 RELAY_TILE_BYTES = 2**23  # of each tensor in an update that passes through the device
 RELAY_LANES, RELAY_TENSORS = 2, 6  # a gradient, a master, up to three moments, and the recast weights
 
@@ -146,12 +147,14 @@ def _device_buffers(layout: Layout, tiers: Sequence[BucketTiers], machine: Machi
 
 
 def disk_window(layout: Layout, machine: Machine) -> int:
-    """Room for all the state of the largest bucket, or for that of a usual one and its successor."""
+    """Room for a usual slab or a stretch of an update to be used, another read ahead, and another written behind."""
     on_disk, machine = BucketTiers("disk", "disk", "disk"), replace(machine, accumulates=True)
-    by_units: Counter[tuple[str, ...]] = Counter()
+    slabs, stretches = [], []
     for bucket in layout.buckets:
-        by_units[bucket.units] += state_bytes(bucket, on_disk, machine).total()
-    return max(*by_units.values(), 2 * median_low(by_units.values()))
+        state = state_bytes(bucket, on_disk, machine)
+        slabs.append(max(state["disk", "params"], state["disk", "grads"]))
+        stretches.append(state.total() * min(DISK_STRETCH, bucket.shard_size) // bucket.shard_size)
+    return max(3 * max(slabs) // 2, 3 * median_high(slabs), 3 * median_high(stretches), max(stretches))
 
 
 def mailbox_bytes(layout: Layout) -> int:

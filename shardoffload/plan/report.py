@@ -42,10 +42,11 @@ def step_traffic(layout: Layout, plan: MemoryPlan, replicas: int, micro_batches:
         if not bucket.trainable:
             continue
         params, grads, state = held["params"], held["grads"], held["masters"] + held["optimizer"]
-        params_read = 0 if held["masters"] else params  # Otherwise they are only recast.
         moved["between_replicas"] += 2 * grads * (replicas - 1) // replicas
         on_device = placed.optimizer == "device" or bool(plan.relay_tile and placed.off_device)
         there, back = ("to_device", "to_host") if on_device else ("to_host", "to_device")
+        # Weights that have a master are only recast, but the disk reads what it is about to change.
+        params_read = 0 if held["masters"] and placed.params != "disk" else params
         touched = [(placed.params, params_read, params), (placed.grads, grads, 0), (placed.optimizer, state, state)]
         for tier, read, written in touched:
             if tier == "disk":

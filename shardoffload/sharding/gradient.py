@@ -94,6 +94,10 @@ class GradientShard:
 
     def values(self) -> Tensor:
         """The whole shard, before `scale`, perhaps in 16 bits. Members without a gradient are zero."""
+        return self.slab().open()
+
+    def slab(self) -> Slab:
+        """Where `values` rest, once they are complete."""
         if self._half_finished:
             raise RuntimeError("The last backward raised before it finished. Call zero_grad() before going on.")
         self._wait()
@@ -102,21 +106,16 @@ class GradientShard:
             self._ranks.meet(f"average the gradient of '{self._layout.members[0].name}'")
             self._ranks.average_replicas(self._open())
             self._replicas_differ, self._squares = False, None
-        return self._open()
-
-    def slab(self) -> Slab:
-        """Where `values` rest, for a job that reads them later."""
-        self.values()
         assert self._slab
         return self._slab
 
     def norm_part(self, order: float) -> float:
         """This shard's contribution to the norm, before `scale`."""
-        values = self.values()
+        slab = self.slab()
         if order != 2:
-            return local_norm_part(values, order)
+            return local_norm_part(slab.read(), order)
         if self._squares is None:
-            self._squares = sum_of_powers(values)
+            self._squares = sum_of_powers(slab.read())
         return float(self._squares)
 
     def tensor(self, position: int) -> ShardedTensor | None:

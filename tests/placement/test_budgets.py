@@ -36,7 +36,7 @@ def stays_within(device, placement, micro_batches):
     [
         ("cpu", {"host_memory": 300_000}),
         ("cpu", {"host_memory": 550_000}),
-        ("simulated", {"host_memory": 240_000}),
+        ("simulated", {"host_memory": 290_000}),
         ("simulated", {"device_memory": 200_000}),
         ("simulated", {"device_memory": 560_000}),
         ("simulated-no-link", {"device_memory": 200_000, "host_memory": 300_000}),

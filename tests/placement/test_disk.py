@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from shardoffload.errors import MemoryBudgetError, RankError
 from shardoffload.memory.disk import Scratch
 from shardoffload.memory.tiers import DiskSlab
+from shardoffload.plan.costs import DISK_STRETCH
 from tests.placement.training import matches_the_reference, tiny_model, train, wrap
 from tests.ranks import Ranks, run_on_ranks
 
@@ -30,12 +32,27 @@ def slabs_of(folder, count, nbytes, window):
     return scratch, [DiskSlab(scratch, nbytes, torch.uint8) for _ in range(count)]
 
 
-def test_only_the_window_is_resident(tmp_path):
-    _, slabs = slabs_of(tmp_path, 12, 4 * MIB, window=16 * MIB)
-    for turn in range(3):
-        for slab in slabs:
-            assert (slab.read().add_(1) == turn + 1).all()
-            assert resident_bytes(tmp_path) <= 16 * MIB
+def test_only_the_window_is_resident_even_of_a_larger_slab(tmp_path):
+    _, slabs = slabs_of(tmp_path, 2, 32 * MIB, window=24 * MIB)
+    for turn, slab, start in product(range(3), slabs, range(0, 32 * MIB, 8 * MIB)):
+        assert (slab.read(slice(start, start + 8 * MIB)).add_(1) == turn + 1).all()
+        assert resident_bytes(tmp_path) <= 24 * MIB
+
+
+def in_stretches(folder, dtype):
+    results = []
+    for tier in ("cpu", "disk"):
+        placement = {"optimizer": tier, "disk_path": folder}
+        model, optimizer = wrap(tiny_model(width=730, blocks=1), "cpu", placement, compute_dtype=dtype)
+        assert max(bucket.shard_size for bucket in model.layout.buckets) > DISK_STRETCH
+        train(model, optimizer, range(2))
+        results.append(model.full_state_dict())
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_update_in_stretches_gives_the_same_bits(dtype, tmp_path):
+    run_on_ranks(1, in_stretches, tmp_path, dtype)
 
 
 def test_the_next_slab_is_read_before_it_is_asked_for(tmp_path):
@@ -44,7 +61,7 @@ def test_the_next_slab_is_read_before_it_is_asked_for(tmp_path):
         slab.read().fill_(1)
     scratch._thread.submit(int).result()
     faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
-    assert slabs[2]._region in scratch._resident
+    assert slabs[2]._extent.blocks[0] in scratch._resident
     assert slabs[2].open().all()
     assert resource.getrusage(resource.RUSAGE_THREAD).ru_majflt == faults
 
