@@ -3,7 +3,7 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-torch lint bench
+.PHONY: demo test test-slow test-torch lint bench test-gpu bench-gpu
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -42,3 +42,17 @@ lint: $(VENV)/.installed
 
 bench: $(VENV)/.peers
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.compare $(ARGS)
+
+test-gpu: $(VENV)/.installed
+	$(BIN)/pytest tests/gpu -m '' $(ARGS)
+
+# Few runs of few steps, because each system takes about half a minute to build a model of this size.
+bench-gpu: GPU_BENCH = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.compare --rounds 1 --steps 3
+bench-gpu: $(VENV)/.peers
+ifeq ($(DEVICE),simulated)
+	$(GPU_BENCH) --device simulated --systems floor shardoffload shardoffload-on-device fsdp2-offload $(ARGS)
+else
+	$(GPU_BENCH) --device cuda --case llama-3b-4096-tokens $(ARGS) --systems shardoffload shardoffload-on-device \
+		floor fsdp2-offload fsdp2-on-device deepspeed-zero2 deepspeed-zero3 deepspeed-reflow
+	$(GPU_BENCH) --device cuda --case llama-3b-32768-tokens $(ARGS) --systems shardoffload shardoffload-on-device
+endif
