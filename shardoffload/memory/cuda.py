@@ -38,7 +38,8 @@ class CudaLane(Lane):
         self.run(lambda: destination.copy_(source, non_blocking=True))
 
     def run(self, work: Callable[[], object]) -> None:
-        with torch.cuda.stream(self._stream):
+        # A background thread starts on GPU 0, and returning to its stream there would create a context.
+        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
             work()
 
     def mark(self) -> Event:
