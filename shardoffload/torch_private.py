@@ -97,7 +97,8 @@ def _if_given(hook: Callable, gradient: Tensor | None) -> Tensor | None:
 
 
 def _if_it_has_one(hook: Callable, parameter: Tensor) -> None:
-    return None if parameter.grad is None else hook(parameter)
+    if parameter.grad is not None:
+        hook(parameter)
 
 
 def written_arguments(operation: Any) -> list[tuple[int, str]]:

@@ -53,7 +53,7 @@ class Pool:
 
     def __init__(self, pin: Pin | None = None) -> None:
         self._pin = pin
-        self._free: list[mmap.mmap] = []
+        self._free: dict[int, list[mmap.mmap]] = {}  # by size
         self._lock = threading.Lock()
         self._unpin: dict[mmap.mmap, weakref.finalize] = {}
         self.nbytes = 0
@@ -64,17 +64,17 @@ class Pool:
         with self._lock:  # Returns only append, so they need no lock and may come from the collector.
             # A buffer that is larger than need be is lent only if there is room to replace it.
             largest = max(nbytes, min(2 * nbytes, self.limit - self.nbytes))
-            if fitting := [pages for pages in self._free if nbytes <= len(pages) <= largest]:
-                self._free.remove(pages := min(fitting, key=len))
-            else:
-                pages = self._grow(nbytes)
-        return tensor_over(pages, numel, dtype, lambda: self._free.append(pages))
+            fitting = [size for size, idle in self._free.items() if idle and nbytes <= size <= largest]
+            pages = self._free[min(fitting)].pop() if fitting else self._grow(nbytes)
+        return tensor_over(pages, numel, dtype, lambda: self._free[len(pages)].append(pages))
 
     def _grow(self, nbytes: int) -> mmap.mmap:
-        while self._free and self.nbytes + nbytes > self.limit:
-            self.nbytes -= len(idle := self._free.pop(0))
-            self._unpin.pop(idle)()
+        for size, idle in self._free.items():
+            while idle and self.nbytes + nbytes > self.limit:
+                self.nbytes -= size
+                self._unpin.pop(idle.pop())()
         pages = anonymous_pages(nbytes, inherited=False)
+        self._free.setdefault(len(pages), [])
         self._unpin[pages] = unpin = weakref.finalize(self, pinned(pages, self._pin))
         unpin.atexit = False
         self.nbytes += len(pages)

@@ -82,7 +82,7 @@ class _Store:
         if (copy := copies.get(key)) is None:
             step = 1 << max(len(span).bit_length() - 3, 0)  # Few sizes, so that varying batches reuse buffers.
             values = self._pool.empty(-(-len(span) // step) * step, torch.uint8)[: len(span)]
-            source = tensor.new_empty(0, dtype=torch.uint8).set_(storage, span.start, (len(span),))
+            source = tensor.new_empty(0, dtype=torch.uint8).set_(storage, span.start, (len(span),), (1,))
             self.downloads.start([values], [source])
             copies[key] = copy = _HostCopy(values, self._latest)
             self._latest = weakref.ref(copy)

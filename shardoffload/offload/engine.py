@@ -105,12 +105,12 @@ class Engine:
 
     def attach(self) -> None:
         """Hooks the units, and the modules above them, since any of those may be what the user calls."""
+        before = torch_private.never_compile(partial(self._enter_module))
+        after = torch_private.never_compile(partial(self._leave_module))
         paths = [unit.split(".") for unit in self._layout.units]
         for name in {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}:
             module, buckets = self._model.get_submodule(name), self._layout.units.get(name, ())
-            before = torch_private.never_compile(partial(self._enter_module, name, buckets))
-            after = torch_private.never_compile(partial(self._leave_module))
-            self._handles.append(module.register_forward_pre_hook(before, prepend=True))
+            self._handles.append(module.register_forward_pre_hook(partial(before, name, buckets), prepend=True))
             self._handles.append(module.register_forward_hook(after, always_call=True))
 
     def detach(self) -> None:

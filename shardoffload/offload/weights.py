@@ -83,14 +83,14 @@ class ForwardBackwardOffloadHookContext(HookContext):
         """An engine outlives the entry that made it, because it has learnt the order to prefetch in."""
         units = find_units(self._model, self._no_split, whole_up_to=0)
         if self._strategy == "module":
-            layout, resident = lay_out(self._model, [[unit] for unit in units]), []
+            layout, resident = lay_out(self._model, [[unit] for unit in units]), list[int]()
         else:
             layout, resident = lay_out_blocks(self._model, units, self._num_block)
         host = HostCopy(self._model, layout, self._device, self._log_moves)
         self._engine = Engine(self._model, layout, host, host, host, Meter(), resident=resident)
         self._engine.before_forward = self._require_unchanged
         self._engine.expect_the_models_order()
-        self._places = {
+        self._places: dict[Tensor, tuple[int, int]] = {
             self._model.get_parameter(member.name): (bucket.index, position)
             for bucket in layout.buckets
             for position, member in enumerate(bucket.members)
