@@ -1,4 +1,7 @@
-"""Keeps the default run short: a scenario meets every setup on 2 and 3 ranks, but its variants take turns."""
+"""Keeps the default run short. It takes each scenario through every setup and both numbers of ranks.
+
+The other combinations of those with each other, and with the scenario's variants, are marked slow.
+"""
 
 from collections import defaultdict
 
@@ -14,6 +17,7 @@ def pytest_collection_modifyitems(items):
         if hasattr(getattr(item, "function", None), "body") and "setup" in (place := item.callspec.params):
             variants[item.function, place["size"], list(SETUPS).index(place["setup"])].append(item)
     for (_, size, setup), its_variants in variants.items():
+        period = 2 if len(its_variants) == 1 else 4
         for number, item in enumerate(its_variants):
-            if (number + size + setup) % min(len(its_variants), len(SETUPS)):
+            if (number + setup + size * period // 2) % period:
                 item.add_marker(pytest.mark.slow)

@@ -276,7 +276,7 @@ def test_a_step_or_a_freeze_inside_summon_is_not_lost():
     model, reference = wrap_with_reference(TinyModel().double())
     optimizer = shardoffload.AdamW(model.parameters())
     backward_on_both(model, reference, 0)
-    with pytest.raises(RuntimeError, match="Step the optimizer .* outside"), model.summon_full_params():
+    with pytest.raises(RuntimeError, match=r"Step the optimizer .* outside"), model.summon_full_params():
         optimizer.step()
     torch.optim.AdamW(reference.parameters()).step()
     for each, context in ((model, model.summon_full_params()), (reference, torch.no_grad())):
