@@ -27,6 +27,7 @@ from tabulate import tabulate
 from tokenizers import Tokenizer, models
 from torch import nn
 from torch.utils.data import DataLoader
+from trl.trainer.utils import add_fused_lm_head
 
 from benchmarks.cases import CASES
 from benchmarks.models import Batch, build_batches, build_model
@@ -123,6 +124,7 @@ def measure(name: str, steps: int, own_loop: Any, setting: Setting) -> list[Any]
     batches = build_batches(CASE, total * dist.get_world_size(), 0, HOST)
     rows = [{key: batch[key][at] for key in batch} for (batch,) in batches for at in range(CASE.batch_size)]
     own_batches = iter(build_batches(CASE, total, dist.get_rank(), setting.device))
+    loss_options = {"fused_lm_head": True} if name == "trl-sft" else {}
     own_starts: list[float] = []
     own_ends: list[float] = []
 
@@ -134,7 +136,7 @@ def measure(name: str, steps: int, own_loop: Any, setting: Setting) -> list[Any]
 
     def take_own_step() -> None:
         own_starts.append(time_when_all_are_done())
-        own_loop.step(next(own_batches))
+        own_loop.step([batch | loss_options for batch in next(own_batches)])
         own_ends.append(time_when_all_are_done())
 
     INTEGRATIONS[name](build_model(CASE, HOST), rows, setting, take_own_step)
@@ -159,6 +161,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         setting = Setting(CASE, device, simulate_device=False, scratch=Path(scratch))
         own_loop = SYSTEMS["shardoffload"].start(build_model(CASE, HOST), setting)
+        # TRL's loss recomputes the logits and adds metrics. Beside it, our loop computes the same.
+        add_fused_lm_head(own_loop.model.module, outputs=("log_probs", "entropy", "is_top1"))
         for name in options.integrations or INTEGRATIONS:
             table.append(measure(name, options.steps, own_loop, setting))
             gc.collect()  # Frees its model before the next is built.

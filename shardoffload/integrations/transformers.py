@@ -46,6 +46,11 @@ class ShardedOffloadMixin(Trainer):
                 f"One process sees {self.args.n_gpu} GPUs, and shardoffload drives one GPU per process. "
                 "Start the script with torchrun, or choose a GPU with CUDA_VISIBLE_DEVICES."
             )
+        if getattr(self.args, "activation_offloading", False):
+            raise ValueError(
+                "TRL's activation_offloading would take gathered weights for activations. "
+                "Pass placement=Placement(activations='cpu') instead."
+            )
         with patch("transformers.trainer.Accelerator", partial(ShardedOffloadAccelerator, **self._model_keywords)):
             super().create_accelerator_and_postprocess()
 

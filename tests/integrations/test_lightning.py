@@ -153,8 +153,9 @@ def use_precision(folder, precision):
             return {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**10))}
         return {"precision": precision}
 
-    stock = fit("ddp", folder / "ddp", Module(), max_epochs=1, **options())
-    ours = fit(ShardedOffloadStrategy(), folder / "ours", Module(), max_epochs=1, **options())
+    # One step, because a second would round nearly equal weights to different 16-bit numbers.
+    stock = fit("ddp", folder / "ddp", Module(), max_steps=1, **options())
+    ours = fit(ShardedOffloadStrategy(), folder / "ours", Module(), max_steps=1, **options())
     assert_close(ours.lightning_module.losses, stock.lightning_module.losses)
     assert_close(weights_of(ours.lightning_module), weights_of(stock.lightning_module))
     assert precision != "scaled" or type(ours.precision_plugin.scaler) is shardoffload.GradScaler

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaForCausalLM
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from shardoffload import ShardedOffloadModel
 from shardoffload.integrations.transformers import ShardedOffloadMixin
@@ -20,6 +20,9 @@ class ShardedSFTTrainer(ShardedOffloadMixin, SFTTrainer): ...
 
 
 class ShardedDPOTrainer(ShardedOffloadMixin, DPOTrainer): ...
+
+
+class ShardedGRPOTrainer(ShardedOffloadMixin, GRPOTrainer): ...
 
 
 TRAINERS = {"sft": (SFTTrainer, ShardedSFTTrainer, SFTConfig), "dpo": (DPOTrainer, ShardedDPOTrainer, DPOConfig)}
@@ -102,3 +105,31 @@ def continue_from_an_adapter(folder):
 def test_dpo_keeps_a_copy_of_the_adapter_as_its_reference(tmp_path):
     save_model(tmp_path / "start")
     on_two_ranks(continue_from_an_adapter, tmp_path)
+
+
+def train_on_generations(folder):
+    def reward(completions, **_):
+        return [float(sum(map(ord, text)) % 7) for text in completions]
+
+    def train(trainer_class, **keywords):
+        settings = SETTINGS | {"bf16": False, "max_steps": 3, "eval_strategy": "no", "save_strategy": "no"}
+        arguments = GRPOConfig(str(folder), **settings, num_generations=2, max_completion_length=6, beta=0.1)
+        rows = Dataset.from_list([{"prompt": f"{at} is"} for at in range(16)])
+        return outcome(trainer_class(str(folder / "start"), reward, arguments, rows, **keywords))
+
+    assert_close(train(ShardedGRPOTrainer, **SETUPS["simulated"]()), train(GRPOTrainer))
+
+
+def test_grpo_matches_ddp(tmp_path):
+    save_model(tmp_path / "start")
+    on_two_ranks(train_on_generations, tmp_path)
+
+
+def offload_activations_twice(folder):
+    with pytest.raises(ValueError, match=r"Placement\(activations='cpu'\)"):
+        build("sft", True, folder, str(folder / "start"), {"activation_offloading": True})
+
+
+def test_trls_activation_offloading_is_refused(tmp_path):
+    save_model(tmp_path / "start")
+    on_two_ranks(offload_activations_twice, tmp_path)
