@@ -64,7 +64,7 @@ def hook_costs(count: int) -> dict[str, float]:
         "GradientMixer": GradientMixer(model.named_parameters(), {"loss": 1.0})("loss"),
     }
     run = partial(step, model, lambda: model(torch.ones(4)).sum())
-    seconds = {name: min(seconds_of(partial(run, each)) for _ in range(4)) for name, each in contexts.items()}
+    seconds = {name: min(seconds_of(partial(run, each)) for _ in range(3)) for name, each in contexts.items()}
     plain = seconds.pop("plain")
     return {name: (each - plain) / count * 1e6 for name, each in seconds.items()}
 
