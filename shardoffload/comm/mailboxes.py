@@ -70,7 +70,8 @@ class GlooMailboxes(Mailboxes):
 
     def __init__(self, ranks: Ranks, box_bytes: int) -> None:
         super().__init__(ranks, box_bytes)
-        self._outboxes, self._inboxes = map(list, torch.empty(2, len(self._peers), box_bytes, dtype=torch.uint8))
+        boxes = torch.empty(2, len(self._peers), box_bytes, dtype=torch.uint8, device="cpu")
+        self._outboxes, self._inboxes = map(list, boxes)
 
     def _boxes(self) -> tuple[list[Tensor], list[Tensor]]:
         return self._outboxes, self._inboxes

@@ -1,6 +1,7 @@
 """The ranks that train one model together, and what they can do as a group."""
 
 import atexit
+import json
 import math
 import os
 import sys
@@ -71,6 +72,7 @@ class Ranks:
 
     def gather(self, purpose: str, value: Any) -> list[Any]:
         """Every rank's JSON value, in rank order."""
+        value = json.loads(json.dumps(value))  # As the others will see it. Failing in a vote would end the job.
         pairs = self.meet(purpose, [[self.rank, value]], lambda mine, theirs: mine + theirs)
         return [each for _, each in sorted(pairs, key=lambda pair: pair[0])]
 

@@ -12,10 +12,13 @@ it asked or not, and votes again. A meeting ends when it is all that anyone asks
 
 Requests belong to a *region*, such as a forward or a backward, which ranks enter and leave by meeting.
 Between regions weights may be changing, so a rank there serves nobody, and disagreement is an error.
+A write changes only the writer's shard, so the next meeting checks that all ranks made the same ones.
 """
 
 import threading
 import weakref
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -57,6 +60,7 @@ class Sequencer:
         self.phases: list[str] = []  # the open region, and those nested in it
         self.module_name = ""
         self.differentiable = False  # whether this region's result is; once it has ended, on any rank
+        self.writes: Counter[str] = Counter()  # to weights, by name, since the last meeting
         self._tree = Tree(group, self._position) if group is not None and self.size > 1 else None
         self.hosts = self._tree.hosts if self._tree else [""]
         self._participants: weakref.WeakValueDictionary[int, Participant] = weakref.WeakValueDictionary()
@@ -77,7 +81,7 @@ class Sequencer:
 
     def meet(self, purpose: str, value: Any = None, combine: Combine = lambda mine, _: mine) -> Any:
         """Waits until every rank is here, and returns their values combined. They must be JSON."""
-        ballot = {"meetings": {purpose: self.rank}, "value": value, "serving": bool(self.phases)}
+        ballot = {"meetings": {purpose + self._take_writes(): self.rank}, "value": value, "serving": bool(self.phases)}
         while "request" in (outcome := self._vote(ballot, purpose, combine)):
             self._serve(outcome)
         return outcome["value"]
@@ -130,6 +134,13 @@ class Sequencer:
             self.leave(repr(error))
             raise
         self.leave()
+
+    def _take_writes(self) -> str:
+        if not self.writes:
+            return ""
+        writes, self.writes = self.writes, Counter()
+        checksum = zlib.crc32(repr(sorted(writes.items())).encode())
+        return f" after writing weights such as '{min(writes)}' ({writes.total()} writes, checksum {checksum:x})"
 
     def _vote(self, ballot: Ballot, purpose: str, combine: Combine) -> Ballot:
         if not self._tree:
@@ -193,6 +204,6 @@ def _disagreement(outcome: Ballot) -> str | None:
         return None
     listed = ", but ".join(f"rank {rank} wants to {wish}" for wish, rank in sorted(wishes.items(), key=lambda w: w[1]))
     return (
-        f"The ranks are out of step: {listed}. Every rank must take part in each forward, backward, step, save "
-        "and read of a whole parameter. Put uneven evaluation inside model.join()."
+        f"The ranks are out of step: {listed}. Every rank must take part in each forward, backward, step, save, "
+        "write to a weight and read of a whole one. Put uneven evaluation inside model.join()."
     )

@@ -53,7 +53,7 @@ class Slab:
 
 class DiskSlab(Slab):
     def __init__(self, scratch: Scratch, numel: int, dtype: torch.dtype) -> None:
-        super().__init__(torch.empty(0, dtype=dtype), "disk", inherited=False)
+        super().__init__(torch.empty(0, dtype=dtype, device="cpu"), "disk", inherited=False)
         self._scratch, self._extent, self._numel = scratch, scratch.allocate(numel * dtype.itemsize), numel
         weakref.finalize(self, scratch.free, self._extent).atexit = False
 

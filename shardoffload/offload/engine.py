@@ -200,12 +200,14 @@ class Engine:
                 node.register_prehook(lambda _, parked=parked: self._begin_backward())  # type: ignore[misc]
         self._end_pass(failure)
 
-    def _end_pass(self, failure: str | None, last_work: Callable[[], None] = lambda: None) -> None:
+    def _end_pass(self, failure: str | None) -> None:
+        needed = self._needed_by_calls()
         try:
-            last_work()
-            needed = self._needed_by_calls()
-            self._residency.finish(needed)
-            self._end_loans(needed)
+            with ExitStack() as cleanup:
+                cleanup.callback(self._end_loans, needed)
+                cleanup.callback(self._residency.finish, needed)
+                for bucket in sorted(self._unsent, reverse=True):
+                    self._send(bucket)
         except BaseException as error:
             self._passes.leave(repr(error))
             raise
@@ -230,7 +232,7 @@ class Engine:
         backward, self._backward = self._backward, None
         if backward:
             backward.detach()
-            self._end_pass(failure, self._send_the_rest)
+            self._end_pass(failure)
 
     def _end_failed_backward(self) -> None:
         self._unsent.clear()
@@ -251,10 +253,6 @@ class Engine:
     def _send(self, bucket: int) -> dict[int, Tensor]:
         self._passes.module_name = self._layout.buckets[bucket].units[0]
         return self._sink.receive(bucket, self._unsent.pop(bucket))
-
-    def _send_the_rest(self) -> None:
-        for bucket in sorted(self._unsent, reverse=True):
-            self._send(bucket)
 
     # Loans
 

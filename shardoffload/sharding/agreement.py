@@ -33,6 +33,7 @@ def require_shardable(module: nn.Module) -> None:
     parameters = dict(module.named_parameters())
     if not parameters:
         raise ValueError("The module has no parameters, so there is nothing to shard.")
+    starting_at: dict[int, str] = {}
     for name, parameter in parameters.items():
         if isinstance(parameter, ShardedParameter):
             raise ValueError(f"'{name}' is already sharded. Wrap a model once, at its root.")
@@ -40,6 +41,13 @@ def require_shardable(module: nn.Module) -> None:
             raise ValueError(f"'{name}' is lazy and has no shape yet. Run one forward before wrapping.")
         if type(parameter) is not nn.Parameter or parameter.is_complex() or parameter.is_sparse:
             raise TypeError(f"'{name}' cannot be sharded. Only plain, dense, real nn.Parameters can.")
+        has_memory = parameter.numel() and not parameter.is_meta
+        twin = starting_at.setdefault(parameter.data_ptr(), name) if has_memory else name
+        if twin != name and (parameter.requires_grad or parameters[twin].requires_grad):
+            raise ValueError(
+                f"'{twin}' and '{name}' share memory, which sharding would undo. To tie them, use one Parameter "
+                "in both places and transpose it in forward if need be. To keep them apart, clone one."
+            )
     for name, each in module.named_modules():
         if isinstance(each, nn.Embedding | nn.EmbeddingBag) and (each.sparse or each.max_norm is not None):
             raise ValueError(f"'{name}' cannot be sharded with sparse=True or max_norm. Build it without them.")

@@ -173,6 +173,11 @@ def _distribute_buffers(module: nn.Module, ranks: Ranks, device: Device) -> None
 
 
 def _from_first_rank(tensor: Tensor, ranks: Ranks) -> Tensor:
-    values = tensor.detach().cpu().contiguous() if ranks.rank == 0 else torch.empty(tensor.shape, dtype=tensor.dtype)
+    if tensor.layout != torch.strided:  # A sparse buffer has no size that the ranks are known to share.
+        return tensor
+    if ranks.rank == 0:
+        values = tensor.detach().cpu().contiguous()
+    else:
+        values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     ranks.broadcast_from_first(values)
     return values

@@ -106,6 +106,14 @@ class ShardedModule(nn.Module):
         attribute = getattr(self.module, name)
         return wraps(attribute)(partial(self._call, attribute)) if inspect.ismethod(attribute) else attribute
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What is read from the module is written to it too, or its forward would go on with the old value."""
+        ours = name == "module" or name in vars(self) or hasattr(type(self), name)
+        if not ours and hasattr(getattr(self, "module", None), name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def _call(self, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
         """A method such as `generate` is one region, however often each rank calls the model in it."""
         args, kwargs = map_tensors(self._as_input, (args, kwargs))
@@ -232,6 +240,9 @@ def _this_ranks_device(device: Device | DeviceLike, pin_memory: bool) -> Device:
     opened = open_device(device, pin_memory)
     if opened.torch_device.type == "cuda":
         torch.cuda.set_device(opened.torch_device)
+    if opened.accelerator:
+        # Autograd would run host nodes, such as a penalty's, beside the device's thread, and both would vote.
+        torch.autograd.set_multithreading_enabled(False)
     return opened
 
 

@@ -21,6 +21,7 @@ from shardoffload import torch_private
 from shardoffload.offload import map_tensors, tensors_in
 from shardoffload.sharding.norms import global_norm, local_norm_part
 from shardoffload.sharding.piece import Piece, Private
+from shardoffload.sharding.weights import WeightShard
 
 aten = torch.ops.aten
 
@@ -195,7 +196,7 @@ def _elementwise(operation: Any, args: Any, kwargs: dict) -> Any:
     if not (lined_up and stays_sharded):
         return _on_whole_tensors(operation, args, kwargs)
     if name in ("zero_", "_foreach_zero_"):
-        first.piece.store(None)
+        _store(first.piece, None)
         return args[0] if name == "zero_" else None
 
     pieces = {id(each): each.piece.load(writing=True) for each in written}
@@ -207,10 +208,16 @@ def _elementwise(operation: Any, args: Any, kwargs: dict) -> Any:
 
     result = operation(*map_tensors(local, args), **map_tensors(local, kwargs))
     for each in written:
-        each.piece.store(pieces[id(each)])
+        _store(each.piece, pieces[id(each)])
     if written:
         return map_tensors(lambda _: written[0], result)
     return map_tensors(lambda values: _adopt(values, first, lasting=name in _ALLOCATING), result)
+
+
+def _store(piece: Piece, values: Tensor | None) -> None:
+    piece.store(values)
+    if isinstance(piece.home, WeightShard):  # It changes in part unless every rank does this. See Note [Ballots].
+        piece.split.ranks.sequencer.writes[piece.split.name] += 1
 
 
 def _adopt(values: Tensor, like: ShardedTensor, lasting: bool) -> ShardedTensor:

@@ -19,7 +19,7 @@ class WeightShard:
 
     def __init__(self, layout: BucketLayout, resting: Slab, sequencer: Sequencer, backlog: Backlog) -> None:
         self.resting = self.master = resting
-        self.stamps = [torch.empty(0) for _ in layout.members]
+        self.stamps = [torch.empty(0, device="cpu") for _ in layout.members]
         self.unfilled: set[int] = set()  # positions that were built on the meta device, and not yet loaded
         self.update: Future | None = None
         self.last_read = Event()

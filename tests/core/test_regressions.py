@@ -1,0 +1,129 @@
+"""Things that users do which once went wrong without a word."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from shardoffload import Placement, RankError, ShardedOffloadModel, torch_private
+from shardoffload.sharding.exchange import Exchange
+from shardoffload.testing import SimulatedDevice
+from tests.ranks import run_on_ranks
+from tests.reference import SETUPS, TinyModel, call_model, sgd, train_both, wrap_with_reference
+
+
+def step_on_rank_zero(model):
+    call_model(model, 0, dist.get_rank()).backward()
+    if dist.get_rank() == 0:
+        sgd(model.parameters()).step()
+
+
+def load_on_rank_zero(model):
+    model.load_state_dict(model.full_state_dict(), strict=False)
+
+
+def edit_different_weights(model):
+    nn.init.zeros_(model.blocks[dist.get_rank()].up.bias)
+
+
+def uneven_writes(write):
+    model, reference = wrap_with_reference(TinyModel())
+    write(model)
+    with pytest.raises(RankError, match=r"out of step.*after writing"):
+        call_model(model, 0, 0)
+    model.load_state_dict(reference.state_dict())
+    model.zero_grad()
+    train_both(model, reference, steps=1)
+
+
+@pytest.mark.parametrize("write", [step_on_rank_zero, load_on_rank_zero, edit_different_weights])
+def test_weights_that_only_some_ranks_wrote_are_not_used(write):
+    run_on_ranks(2, uneven_writes, write)
+
+
+def gather_what_json_changes_or_refuses():
+    ranks = ShardedOffloadModel(TinyModel(), device="cpu").ranks
+    with pytest.raises(TypeError, match="Tensor"):
+        ranks.gather("add up the loss", torch.ones(()))
+    return ranks.gather("count labels", {7: (1, 2)})
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_gathered_values_are_the_same_on_every_rank(size):
+    assert run_on_ranks(size, gather_what_json_changes_or_refuses) == [[{"7": [1, 2]}] * size] * size
+
+
+def under_another_default_device(setup, disk_path):
+    """The meta device stands in for a GPU that `torch.set_default_device` has chosen."""
+    module, placement = TinyModel(), Placement(params="disk", disk_path=disk_path)
+    reference, keywords = copy.deepcopy(module), SETUPS[setup]()
+    with torch.device("meta"):
+        model = ShardedOffloadModel(module, placement=placement, **keywords)
+    train_both(model, reference, steps=1)
+
+
+@pytest.mark.parametrize("setup", ["process-group", "simulated"])
+def test_host_memory_is_on_the_host_whatever_the_default_device(setup, tmp_path):
+    run_on_ranks(2, under_another_default_device, setup, tmp_path)
+
+
+class GraphLayer(nn.Linear):
+    def __init__(self, edges):
+        super().__init__(3, 3)
+        self.register_buffer("edges", edges.to_sparse(), persistent=False)
+
+    def forward(self, nodes):
+        return torch.sparse.mm(self.edges, super().forward(nodes))
+
+
+def with_a_sparse_buffer():
+    model, reference = wrap_with_reference(GraphLayer(torch.ones(4, 4).triu()))
+    train_both(model, reference, lambda each, step, rank: each(torch.full((4, 3), 1.0 + rank)).sin().sum(), steps=1)
+
+
+def test_a_model_with_a_sparse_buffer_trains():
+    run_on_ranks(2, with_a_sparse_buffer)
+
+
+def test_parameters_that_share_memory_are_refused_rather_than_untied():
+    module = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 4))
+    module[1].weight = nn.Parameter(module[0].weight.T)
+    with pytest.raises(ValueError, match=r"'0.weight' and '1.weight' share memory"):
+        ShardedOffloadModel(module, device="cpu")
+    ShardedOffloadModel(module.requires_grad_(False), device="cpu")
+
+
+def test_setting_an_attribute_reaches_the_module_that_reads_it():
+    model = ShardedOffloadModel(nn.Sequential(nn.Linear(2, 2), nn.Identity()), device="cpu")
+    model.module.temperature = 1.0
+    model.temperature, model.note = 0.5, "the wrapper's own"
+    assert model.module.temperature == 0.5
+    assert not hasattr(model.module, "note")
+    setattr(model, "1", nn.Linear(2, 2))
+    with pytest.raises(RuntimeError, match=r"'1.weight' was added or replaced"):
+        model(torch.ones(2))
+
+
+def test_weights_are_put_back_when_the_last_reduction_fails():
+    model = ShardedOffloadModel(nn.Linear(2, 2), device="cpu")
+    parameters, receive = list(model.parameters()), Exchange.receive
+
+    def fail_when_backward_ends(*arguments):
+        if not torch_private.in_backward_node():
+            raise MemoryError
+        return receive(*arguments)
+
+    loss = model.weight.square().sum() + checkpoint(model, torch.ones(2), use_reentrant=False).sum()
+    with mock.patch.object(Exchange, "receive", fail_when_backward_ends), pytest.raises(MemoryError):
+        loss.backward()
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+
+
+def test_backward_beside_an_accelerator_runs_on_one_thread():
+    with torch.autograd.set_multithreading_enabled(True):
+        ShardedOffloadModel(TinyModel(), device=SimulatedDevice())
+        assert not torch.autograd.is_multithreading_enabled()
