@@ -66,7 +66,7 @@ def _report(arguments: Namespace) -> None:
     per_host, shard_size = arguments.ranks_per_host or min(ranks, 8), arguments.shard_size or ranks
     if ranks % per_host or ranks % shard_size:
         raise ValueError(f"--ranks {ranks} must be a multiple of --ranks-per-host and --shard-size.")
-    typed = {each.name: getattr(arguments, each.name, each.default) for each in fields(Placement)}
+    typed: dict[str, Any] = {each.name: getattr(arguments, each.name, each.default) for each in fields(Placement)}
     placement = Placement(**typed)
     model: Any = empty_model(arguments.model, arguments.lora_rank)
     layout = lay_out(model, automatic_groups(model, None), _DTYPES[arguments.dtype], shard_size)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,7 +52,7 @@ class CudaDevice(Device):
 
     def __init__(self, device: torch.device, pin_memory: bool) -> None:
         self.torch_device = device
-        gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)  # Its stub lacks the PCI address.
         slot = Path(f"/sys/bus/pci/devices/{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
         self.capacity, self.link_bandwidth, self.near_cores = gpu.total_memory, link_bandwidth(slot), cores_near(slot)
         others = [index for index in range(torch.cuda.device_count()) if index != device.index]
