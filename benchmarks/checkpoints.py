@@ -119,6 +119,8 @@ def own_share(folder: Path) -> list[Path]:
 def evict(folder: Path) -> None:
     for path in own_share(folder):
         with path.open("rb") as file:
+            while file.read(2**20):  # A virtual machine's unused pages are slow, so all get ones just used.
+                pass
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -130,8 +132,8 @@ def measure(checkpointers: dict, root: Path, rounds: int, observers: dist.Proces
         dist.barrier(observers)
         start = time.perf_counter()
         result = action()
-        dist.barrier(observers)
-        seconds[name, column].append(time.perf_counter() - start)
+        dist.all_reduce(slowest := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX, observers)
+        seconds[name, column].append(slowest.item())
         return result
 
     for number in range(rounds):

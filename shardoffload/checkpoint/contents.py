@@ -1,9 +1,8 @@
 """Turns a run's state into JSON for the manifest and flat pieces for this rank's file."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -17,8 +16,7 @@ from shardoffload.sharding import ShardedModule, ShardedTensor
 PIECE_BYTES = 2**24
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     key: str
     span: range
 
@@ -30,7 +28,8 @@ class Contents:
     def __init__(self, model: ShardedModule) -> None:
         self._model, self._ranks = model, model.ranks
         self._first_replica = model.ranks.first_of_replica == 0
-        self._tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Any] = {}  # as the manifest describes them
+        self._plain: dict[str, str] = {}  # keys by digest
         self._pieces: dict[Piece, Source] = {}
         self._fingerprint_shares: dict[str, int] = {}
 
@@ -48,8 +47,7 @@ class Contents:
             "random": encode(random_state(self._model.device), "random", self._store),
             "extra": encode(extra, "extra", self._store),
         }
-        plain = [key for key, tensor in self._tensors.items() if not isinstance(tensor, ShardedTensor)]
-        return {"own": own, "plain": plain, "fingerprint_shares": self._fingerprint_shares}
+        return {"own": own, "plain": list(self._plain.values()), "fingerprint_shares": self._fingerprint_shares}
 
     def manifest(self, announcements: list[dict[str, Any]]) -> dict[str, Any]:
         """All of it but where the tensors are, which is known once they are written."""
@@ -57,16 +55,6 @@ class Contents:
             shares = (each["fingerprint_shares"].get(name, 0) for each in announcements)
             self._common["parameters"][name]["fingerprint"] = fingerprint(shares)
         return {**self._common, "ranks": [each["own"] for each in announcements]}
-
-    def tensors(self) -> dict[str, Any]:
-        return {
-            key: {
-                "dtype": DTYPE_NAMES[each.dtype],
-                "shape": list(each.shape),
-                "sharded": isinstance(each, ShardedTensor),
-            }
-            for key, each in self._tensors.items()
-        }
 
     def pieces(self, announcements: list[dict[str, Any]]) -> dict[Piece, Source]:
         """This rank's to write. What several ranks hold is written by the first of them."""
@@ -104,27 +92,31 @@ class Contents:
         }
 
     def _store(self, where: str, tensor: Tensor) -> str:
-        if isinstance(tensor, ShardedTensor):
-            key = where if where not in self._tensors else f"{where}#{len(self._tensors)}"
-        else:  # Named by its contents, so that ranks can tell whether they hold the same.
-            identity = f"{tensor.dtype} {tensor.shape} {checksum(raw(tensor))}"
-            key = f"{where}#{checksum(identity.encode())}"
-        self._tensors[key] = tensor
-        if self._first_replica or not isinstance(tensor, ShardedTensor):
+        if sharded := isinstance(tensor, ShardedTensor):
+            key = where if where not in self.tensors else f"{where}#{len(self.tensors)}"
+        else:  # Named by its contents, so that equal ones, such as step counts, are written once.
+            digest = checksum(f"{tensor.dtype} {tensor.shape} {checksum(raw(tensor))}".encode())
+            if digest in self._plain:
+                return self._plain[digest]
+            key = self._plain[digest] = f"{where}#{digest}"
+        self.tensors[key] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "sharded": sharded}
+        if self._first_replica or not sharded:
             self._pieces.update(_cut(key, tensor))
         return key
 
 
 def _cut(key: str, tensor: Tensor) -> Iterator[tuple[Piece, Source]]:
+    flat: Callable[[], Tensor]
     if isinstance(tensor, ShardedTensor):
-        held, flat = tensor.span, tensor.local
+        held, flat = tensor.span, tensor.piece.load
     else:
         held, flat = range(tensor.numel()), tensor.detach().reshape(-1).detach
-    length = PIECE_BYTES // tensor.dtype.itemsize
+    dtype = tensor.dtype
+    length = PIECE_BYTES // dtype.itemsize
 
     def read(at: int) -> Tensor:
         return flat()[at : at + length]
 
     for at in range(0, len(held), length):
         span = held[at : at + length]
-        yield Piece(key, span), Source((len(span),), tensor.dtype, partial(read, at))
+        yield Piece(key, span), Source((len(span),), dtype, partial(read, at))

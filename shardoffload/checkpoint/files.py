@@ -7,8 +7,9 @@ import mmap
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -39,8 +40,8 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
-_WRITEBACK_BYTES = 2**23
-_MADV_POPULATE_READ = 22
+_BATCH_BYTES = 2**23  # that pass through the page cache before it is told to let them go
+_MADV_POPULATE_READ, _MAP_NORESERVE = 22, 0x4000  # Python does not name them.
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Source:
     def of(cls, tensor: Tensor) -> "Source":
         return cls(tuple(tensor.shape), tensor.dtype, lambda: tensor)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
@@ -81,7 +82,7 @@ def write_safetensors(
             placed[key] = {"offset": size, "checksum": checksum(data)}
             size += file.write(data)
             del data  # Or two tensors would be alive during the next read.
-            if size - flushed >= _WRITEBACK_BYTES:  # The disk starts now, and not at the final sync.
+            if size - flushed >= _BATCH_BYTES:  # The disk starts now, and not at the final sync.
                 os.posix_fadvise(file.fileno(), flushed, size - flushed, os.POSIX_FADV_DONTNEED)
                 flushed = size
                 progress()
@@ -134,14 +135,26 @@ def open_regular(path: Path) -> BinaryIO:
         raise CheckpointError(f"{path} is missing. Restore it, or use another checkpoint.") from None
 
 
-def map_range(path: Path, offset: int, nbytes: int) -> Tensor:
-    """Bytes of a file, read where the page cache holds them. They leave the process with the tensor."""
-    skipped = offset % mmap.ALLOCATIONGRANULARITY
-    with open_regular(path) as file:
-        pages = mmap.mmap(file.fileno(), skipped + nbytes, access=mmap.ACCESS_COPY, offset=offset - skipped)
-    try:
-        pages.madvise(_MADV_POPULATE_READ)  # A failing disk raises here, where a page fault would kill us.
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # Linux before 5.14
-            raise CheckpointError(f"{path} cannot be read ({error}). Check the disk.") from error
-    return torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
+class MappedFile:
+    """Lends bytes where the page cache holds them, so that checking them costs no copy."""
+
+    def __init__(self, path: Path) -> None:
+        with open_regular(path) as file:
+            self._pages = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        with suppress(OSError):  # Reading ahead in huge pages is only faster.
+            self._pages.madvise(mmap.MADV_HUGEPAGE)
+        self._path, self._resident = path, 0
+        self.size = len(self._pages)
+
+    def view(self, offset: int, nbytes: int) -> memoryview:
+        if self._resident >= _BATCH_BYTES:  # Earlier views stay valid, but no longer count as our memory.
+            self._pages.madvise(mmap.MADV_DONTNEED)
+            self._resident = 0
+        self._resident += nbytes
+        skipped = offset % mmap.PAGESIZE
+        try:  # A failing disk raises here, where a page fault would kill the process.
+            self._pages.madvise(_MADV_POPULATE_READ, offset - skipped, skipped + nbytes)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Linux before 5.14
+                raise CheckpointError(f"{self._path} cannot be read ({error}). Check the disk.") from error
+        return memoryview(self._pages)[offset : offset + nbytes]

@@ -158,7 +158,7 @@ class _Load:
         sharded = self._checkpoint.tensors[key]["sharded"] and self._checkpoint.shape(key) == parameter.shape
         if sharded and isinstance(parameter, ShardedTensor):
             self._checkpoint.verify(key, parameter.span)
-        else:
+        elif key not in plain:
             plain[key] = self._checkpoint.read(key)
         self._model.ranks.report_progress()
         return plain.get(key, parameter)
@@ -169,7 +169,7 @@ class _Load:
 
         def fetch(name: str, key: str) -> Tensor:
             if key in plain:
-                return plain[key]
+                return plain[key].clone()  # Equal tensors share a key.
             existing = present.get(name)
             return self._fill(existing if isinstance(existing, ShardedTensor) else torch.zeros_like(parameter), key)
 
@@ -177,8 +177,8 @@ class _Load:
 
     def _fill(self, tensor: Any, key: str) -> Tensor:
         local = tensor.piece.load(writing=True)
-        self._checkpoint.read_into(local, key, tensor.span)
-        tensor.write_local(local)
+        self._checkpoint.read_into(local, key, tensor.piece.split.span)
+        tensor.piece.store(local)
         self._model.ranks.report_progress()
         return tensor
 

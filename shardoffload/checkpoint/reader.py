@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardoffload.checkpoint.files import DTYPES, checksum, map_range, open_regular, raw
+from shardoffload.checkpoint.files import DTYPES, MappedFile, checksum, open_regular
 from shardoffload.checkpoint.manifest import MANIFEST, OWN_FILE, first_incomplete, read_manifest
 from shardoffload.errors import CheckpointError
 
 Piece = dict[str, Any]
+
+_OPEN_FILES = 8
 
 
 class Checkpoint:
@@ -23,6 +25,7 @@ class Checkpoint:
         self.manifest = read_manifest(self.folder)
         self.files: dict[str, Any] = self.manifest["files"]
         self.tensors: dict[str, Any] = self.manifest["tensors"]
+        self._open: dict[str, MappedFile] = {}
         if key := first_incomplete(self.tensors):
             raise self._unsound(MANIFEST, f"does not cover all of {key}")
 
@@ -34,8 +37,8 @@ class Checkpoint:
 
     def verify_file(self, name: str) -> None:
         """Checks that a file is there, whole and from this save, by its size and header alone."""
-        expected = self.files[name]
         with open_regular(self._path(name)) as file:
+            expected = self.files[name]
             if (size := os.fstat(file.fileno()).st_size) != expected["size"]:
                 raise self._unsound(name, f"is truncated or replaced: it has {size} bytes, not {expected['size']}")
             if checksum(file.read(expected["header"]["size"])) != expected["header"]["checksum"]:
@@ -43,12 +46,13 @@ class Checkpoint:
 
     def verify(self, key: str, span: range | None = None) -> None:
         """Checks the pieces that hold a range of a tensor, or all of it."""
-        for piece, values in self._pieces(key, span):
-            if checksum(raw(values)) != piece["checksum"]:
+        for piece, data in self._pieces(key, span):
+            if checksum(data) != piece["checksum"]:
                 raise self._unsound(piece["file"], f"is damaged where it holds {key}")
 
     def read_into(self, destination: Tensor, key: str, span: range) -> None:
-        for piece, values in self._pieces(key, span):
+        for piece, data in self._pieces(key, span):
+            values = torch.frombuffer(data, dtype=self.dtype(key))
             start, stop = max(piece["start"], span.start), min(piece["stop"], span.stop)
             wanted = values[start - piece["start"] : stop - piece["start"]]
             destination[start - span.start : stop - span.start].copy_(wanted)
@@ -60,15 +64,22 @@ class Checkpoint:
         self.read_into(whole.view(-1), key, range(whole.numel()))
         return whole
 
-    def _pieces(self, key: str, span: range | None) -> Iterator[tuple[Piece, Tensor]]:
-        dtype = self.dtype(key)
+    def _pieces(self, key: str, span: range | None) -> Iterator[tuple[Piece, memoryview]]:
+        itemsize = self.dtype(key).itemsize
         for piece in self.tensors[key]["pieces"]:
             if span is None or max(piece["start"], span.start) < min(piece["stop"], span.stop):
-                nbytes = (piece["stop"] - piece["start"]) * dtype.itemsize
-                try:
-                    yield piece, map_range(self._path(piece["file"]), piece["offset"], nbytes).view(dtype)
-                except ValueError:
-                    raise self._unsound(piece["file"], f"is truncated where it held {key}") from None
+                file, nbytes = self._mapped(piece["file"]), (piece["stop"] - piece["start"]) * itemsize
+                if not 0 <= piece["offset"] <= file.size - nbytes:
+                    raise self._unsound(piece["file"], f"is truncated where it held {key}")
+                yield piece, file.view(piece["offset"], nbytes)
+
+    def _mapped(self, name: str) -> MappedFile:
+        if name not in self._open:
+            self.verify_file(name)
+            if len(self._open) == _OPEN_FILES:
+                del self._open[next(iter(self._open))]
+            self._open[name] = MappedFile(self._path(name))
+        return self._open[name]
 
     def _path(self, name: str) -> Path:
         if not OWN_FILE.fullmatch(name):

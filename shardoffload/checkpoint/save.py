@@ -55,7 +55,7 @@ def save_checkpoint(
     save_id = task.step(lambda: _start(folder) if model.ranks.rank == 0 else None)[0]
     created = datetime.now(UTC).isoformat(timespec="seconds")
     described = {"id": save_id, "created": created, **contents.manifest(announcements)}
-    save = _Save(task, folder, described, contents.tensors(), contents.pieces(announcements))
+    save = _Save(task, folder, described, contents.tensors, contents.pieces(announcements))
     with save.swept_on_failure():
         task.step(save.check_folder_is_shared)
         tiers = cast(ShardedParameter, next(model.parameters())).shard.tiers

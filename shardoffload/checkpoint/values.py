@@ -18,6 +18,20 @@ from shardoffload.checkpoint.files import DTYPE_NAMES, DTYPES
 from shardoffload.errors import CheckpointError
 
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_TENSOR_KINDS: dict[str, Callable[[Tensor], Any]] = {
+    "tensor": lambda tensor: tensor,
+    "array": lambda tensor: tensor.numpy(),
+    "scalar": lambda tensor: tensor.numpy()[()],
+}
+_OTHER_KINDS: dict[str, Callable[[Any], Any]] = {
+    **_SEQUENCES,
+    "float": float,
+    "dict": dict,
+    "counter": lambda items: Counter(dict(items)),
+    "bytes": bytes.fromhex,
+    "path": Path,
+    "dtype": DTYPES.__getitem__,
+}
 
 
 def encode(value: Any, where: str, store: Callable[[str, Tensor], str]) -> Any:
@@ -62,16 +76,6 @@ def decode(node: Any, fetch: Callable[[str], Any]) -> Any:
     if not isinstance(node, dict):
         return node
     ((kind, body),) = node.items()
-    builders: dict[str, Callable[[Any], Any]] = {
-        **_SEQUENCES,
-        "tensor": fetch,
-        "array": lambda key: fetch(key).numpy(),
-        "scalar": lambda key: fetch(key).numpy()[()],
-        "float": float,
-        "dict": dict,
-        "counter": lambda items: Counter(dict(items)),
-        "bytes": bytes.fromhex,
-        "path": Path,
-        "dtype": DTYPES.__getitem__,
-    }
-    return builders[kind](decode(body, fetch))
+    if kind in _TENSOR_KINDS:
+        return _TENSOR_KINDS[kind](fetch(body))
+    return _OTHER_KINDS[kind](decode(body, fetch))

@@ -79,7 +79,7 @@ class Deferred(Tensor):
         return f"Deferred(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
-    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
 
         def run(stand_in: Callable[[Deferred], Tensor], **overrides: Any) -> Any:

@@ -91,7 +91,7 @@ def _open_deferred(file: str) -> dict[str, Deferred]:
 
 def _set_deferred_aside(module: nn.Module) -> dict[str, Deferred]:
     """Puts meta parameters in place of those that are still on disk, and reads whatever else is deferred."""
-    on_disk = {
+    on_disk: dict[str, Deferred] = {
         name: weight for name, weight in module.named_parameters() if isinstance(weight, Deferred) and not weight.edited
     }
     replacements: dict[Tensor, Tensor] = {
@@ -99,7 +99,7 @@ def _set_deferred_aside(module: nn.Module) -> dict[str, Deferred]:
         for weight in on_disk.values()
     }
     for owner in module.modules():
-        own = {"recurse": False, "remove_duplicate": False}
+        own: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
         for name, tensor in [*owner.named_parameters(**own), *owner.named_buffers(**own)]:
             if isinstance(tensor, Deferred):
                 if tensor not in replacements:
@@ -124,7 +124,7 @@ def arrange_export(module: Any, weights: Weights) -> Export:
             del tensors[key]
     for key in module._keys_to_ignore_on_save or ():
         tensors.pop(key, None)
-    config = copy.deepcopy(module.config)
+    config: Any = copy.deepcopy(module.config)
     config.architectures = [type(module).__name__]
     dtypes = (weights[original_name(name)].dtype for name, _ in module.named_parameters())
     config.dtype = next(dtype for dtype in dtypes if dtype.is_floating_point)
@@ -167,8 +167,8 @@ def _arrange_adapters(module: Any, tensors: dict[str, Tensor]) -> Export:
 def rebuild(architecture: str, weights: Weights) -> nn.Module:
     """The model that a checkpoint describes, from transformers' own classes and with deferred weights."""
     described = json.loads(architecture)
-    model_class = getattr(transformers, described["class"], None)
-    if not (isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)):
+    model_class: Any = getattr(transformers, described["class"], None)
+    if PreTrainedModel not in getattr(model_class, "__mro__", ()):
         raise CheckpointError(
             f"The checkpoint is of a {described['class']}, which is not part of transformers. Pass --plain for "
             "the weights alone, or load it into that model and call model.export()."

@@ -58,9 +58,13 @@ def measure(root, sizes, prepare):
     """The peak of each operation beyond this rank's shards, in largest units."""
     ShardedOffloadModel.from_pretrained(root / "tiny", prepare=prepare).export(root / "tiny-export")  # imports
     peaks, roomy = {}, Placement(host_memory="1TB")  # Gradients and moments are planned, but never made.
-    peaks["from_pretrained"], model = peak_growth(
-        lambda: ShardedOffloadModel.from_pretrained(root / "large", prepare=prepare, placement=roomy)
-    )
+
+    def load():
+        model = ShardedOffloadModel.from_pretrained(root / "large", prepare=prepare, placement=roomy)
+        with model.join():  # as a forward would, makes the compute-dtype shards from their masters
+            return model
+
+    peaks["from_pretrained"], model = peak_growth(load)
     shards = sum(count for (_, kind), count in model.memory_report().held.items() if kind in ("params", "masters"))
     peaks["from_pretrained"] -= shards
     peaks["export"], _ = peak_growth(lambda: model.export(root / "export"))

@@ -206,3 +206,13 @@ def keeps_what_lies_beside_the_weights(path):
 
 def test_extra_state_outside_parameters_and_sharded_extras_survive_and_compiling_changes_no_key(tmp_path):
     run_on_ranks(2, keeps_what_lies_beside_the_weights, tmp_path)
+
+
+def test_named_frozen_weights_can_be_kept(tmp_path):
+    model = ShardedOffloadModel(mostly_frozen())
+    save_checkpoint(tmp_path, model, frozen=["0.weight"])
+    other = ShardedOffloadModel(mostly_frozen(changed=True))
+    load_checkpoint(tmp_path, other)
+    assert plain(other.state_dict()) == plain(model.state_dict())
+    with pytest.raises(CheckpointError, match=r"0\.bias is not the weight that was left out"):
+        load_checkpoint(tmp_path, ShardedOffloadModel(mostly_frozen(seed=1)))

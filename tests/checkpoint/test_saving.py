@@ -125,13 +125,13 @@ def test_a_damaged_checkpoint_can_be_saved_over(tmp_path):
 
 
 def saves_to_local_disks(root):
-    (root / str(dist.get_rank())).mkdir()
+    (disk := root / str(dist.get_rank())).mkdir()
     with (
-        contextlib.chdir(root / str(dist.get_rank())),
-        patch.object(socket, "gethostname", lambda: f"node{dist.get_rank()}"),
+        contextlib.chdir(disk),
+        patch.object(socket, "gethostname", lambda: f"node{disk.name}"),
+        pytest.raises(CheckpointError, match=r"all hosts share. \[rank 1 on node1\]"),
     ):
-        with pytest.raises(CheckpointError, match=r"all hosts share. \[rank 1 on node1\]"):
-            Run.start().save("checkpoint")
+        Run.start().save("checkpoint")
 
 
 def test_a_folder_that_some_host_cannot_see_is_refused_by_host_name(tmp_path):
@@ -217,3 +217,12 @@ def lacks_room_for_a_snapshot(path):
 
 def test_a_snapshot_that_would_not_fit_on_some_rank_is_written_at_once(tmp_path):
     run_on_ranks(2, lacks_room_for_a_snapshot, tmp_path)
+
+
+def test_later_snapshots_reuse_the_pages_of_the_first(tmp_path):
+    run = Run.start().train(1)
+    with patch.object(snapshot, "anonymous_pages", wraps=snapshot.anonymous_pages) as allocate:
+        for _ in range(3):
+            run.train(1).save(tmp_path, background=True)
+        wait_for_save()
+    assert allocate.call_count == 1
