@@ -30,7 +30,7 @@ def defer_large_gradients(model: nn.Module) -> None:
 
 
 def _look_up(module: nn.Embedding, parameter: ShardedParameter, input: Tensor) -> Tensor:
-    if not _can_defer(parameter, input) or input.numel() >= module.num_embeddings:
+    if not _can_defer(module, parameter, input) or input.numel() >= module.num_embeddings:
         return nn.Embedding.forward(module, input)
     rows, positions = input.unique(return_inverse=True)
     return nn.functional.embedding(positions, _Rows.apply(parameter, module.weight, rows, module.padding_idx))
@@ -39,17 +39,21 @@ def _look_up(module: nn.Embedding, parameter: ShardedParameter, input: Tensor) -
 def _project(module: nn.Linear, parameter: ShardedParameter, input: Tensor) -> Tensor:
     inputs, outputs = module.in_features, module.out_features
     # With many tokens the two factors are larger than their product, and the page faults hardly count.
-    if not _can_defer(parameter, input) or input.numel() // inputs * (inputs + outputs) >= inputs * outputs:
+    if not _can_defer(module, parameter, input) or input.numel() // inputs * (inputs + outputs) >= inputs * outputs:
         return nn.Linear.forward(module, input)
     flat = _Projection.apply(parameter, module.weight, input.reshape(-1, input.shape[-1]), module.bias)
     return flat.view(*input.shape[:-1], outputs)
 
 
-def _can_defer(parameter: ShardedParameter, input: Tensor) -> bool:
+def _can_defer(module: nn.Module, parameter: ShardedParameter, input: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or not torch.is_grad_enabled():
         return False
     ordinary = type(input) is Tensor and input.layout == torch.strided and not input.is_nested
-    return ordinary and parameter.requires_grad and parameter.engine.active and not torch_private.in_func_transform()
+    if not (ordinary and parameter.requires_grad and parameter.engine.active) or torch_private.in_func_transform():
+        return False
+    # Forward may have swapped in another weight, whose gradient is not the parameter's.
+    weight = module.weight
+    return weight is parameter or weight is parameter.engine.borrow(parameter.shard.layout.index, parameter.position)
 
 
 # Both functions take the parameter, to learn whether backward wants its gradient, and the lent weight,

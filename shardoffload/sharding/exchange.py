@@ -29,13 +29,8 @@ class Exchange:
         mailboxes: Mailboxes | None,
         meter: Meter,
     ) -> None:
-        self._shards, self._ranks, self._device, self._mailboxes, self._meter = (
-            shards,
-            ranks,
-            device,
-            mailboxes,
-            meter,
-        )
+        self._shards, self._ranks, self._device = shards, ranks, device
+        self._mailboxes, self._meter = mailboxes, meter
         self._shared = shared  # by bucket, the whole weights that all ranks map
         self._in_place = {
             index: Arrival(

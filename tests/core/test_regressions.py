@@ -127,3 +127,20 @@ def test_backward_beside_an_accelerator_runs_on_one_thread():
     with torch.autograd.set_multithreading_enabled(True):
         ShardedOffloadModel(TinyModel(), device=SimulatedDevice())
         assert not torch.autograd.is_multithreading_enabled()
+
+
+class ScaledEmbedding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(9, 2)
+
+    def forward(self, tokens):
+        return torch.func.functional_call(self.table, {"weight": 3 * self.table.weight}, tokens).square().sum()
+
+
+def test_a_table_that_forward_swaps_for_another_gets_its_gradient_through_that_one():
+    reference, tokens = ScaledEmbedding(), torch.tensor([1, 4])
+    model = ShardedOffloadModel(copy.deepcopy(reference), device="cpu")
+    for each in (model, reference):
+        each(tokens).backward()
+    torch.testing.assert_close(model.table.weight.grad.whole(), reference.table.weight.grad)
