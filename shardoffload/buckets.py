@@ -1,7 +1,8 @@
 """Tensors as views of one flat buffer."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -20,13 +21,18 @@ def default_device(device: DeviceLike) -> torch.device:
     return torch.empty(0, device=device).device
 
 
+@cache
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
+
+
 class Bucket:
     """A flat `buffer` of zeros, with a range for each member."""
 
     def __init__(self, size: int, dtype: torch.dtype, device: DeviceLike) -> None:
         self.buffer = torch.zeros(size, dtype=dtype, device=default_device(device))
         self._size = size
-        self._slots: list[tuple[int, Sequence[int]]] = []  # each member's offset and shape
+        self._slots: list[tuple[int, tuple[int, ...]]] = []  # each member's offset and shape
         self._params: dict[Tensor, None] = {}
         self._fill = 0
 
@@ -55,8 +61,8 @@ class Bucket:
             self._point_members_at_buffer()
         return self
 
-    def _view(self, offset: int, shape: Sequence[int]) -> Tensor:
-        return self.buffer[offset : offset + math.prod(shape)].view(shape)
+    def _view(self, offset: int, shape: tuple[int, ...]) -> Tensor:
+        return self.buffer.as_strided(shape, _contiguous_strides(shape), self.buffer.storage_offset() + offset)
 
     def _point_members_at_buffer(self) -> None:
         for param, slot in zip(self._params, self._slots, strict=False):
