@@ -22,8 +22,15 @@ _HELLO_SECONDS = 5
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 15_000}
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-# A data loader's worker would keep a dead rank's sockets open.
-os.register_at_fork(after_in_child=lambda: [each.close() for each in _sockets])
+
+
+def _close_inherited_sockets() -> None:
+    """A data loader's worker would keep a dead rank's sockets open."""
+    for each in _sockets:
+        each.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_sockets)
 
 
 class Link:

@@ -79,7 +79,7 @@ def find_units(model: nn.Module, no_split: ClassesOrNames | None, whole_up_to: f
 def _block_names(model: nn.Module, no_split: ClassesOrNames | None) -> set[type | str]:
     if no_split is None:
         return {name for module in model.modules() for name in getattr(type(module), "_no_split_modules", None) or ()}
-    wanted = {no_split} if isinstance(no_split, str | type) else set(no_split)
+    wanted: set[type | str] = {no_split} if isinstance(no_split, str | type) else set(no_split)
     present = {base for kind in {type(module) for module in model.modules()} for base in kind.__mro__}
     if unknown := wanted - present - {base.__name__ for base in present}:
         raise ValueError(

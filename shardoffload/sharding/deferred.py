@@ -19,6 +19,7 @@ LARGE_WEIGHT_BYTES = 2**25  # From here on, malloc maps fresh pages every time.
 
 
 def defer_large_gradients(model: nn.Module) -> None:
+    module: Any
     for module in model.modules():
         parameter, forward = torch_private.parameter_slots(module).get("weight"), type(module).forward
         if not isinstance(parameter, ShardedParameter) or "forward" in vars(module):

@@ -50,8 +50,8 @@ class Readiness:
         if self._checked_at == _Registrations.count:
             return
         sharded = {parameter for shard in self._shards for parameter in shard.parameters}
-        for name, parameter in self._module.named_parameters():
-            if parameter not in sharded:
+        for name, each in self._module.named_parameters():
+            if each not in sharded:
                 raise _not_ours(name)
         empty = [shard.splits[position].name for shard in self._shards for position in sorted(shard.weights.unfilled)]
         empty += [name for name, buffer in self._module.named_buffers() if buffer.is_meta]

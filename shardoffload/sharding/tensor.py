@@ -28,6 +28,7 @@ aten = torch.ops.aten
 _ALLOCATING = {"clone", "empty_like", "full_like", "ones_like", "zeros_like"}  # how optimizers make state
 _ALSO_ELEMENTWISE = _ALLOCATING | {"_to_copy", "copy_", "fill_", "masked_fill_", "zero_"}
 _LIST_REDUCTIONS = {"_foreach_max", "_foreach_norm", "_foreach_powsum"}
+_NORM_DEFAULTS: tuple[Any, ...] = (2, None, False)  # ord, dim and keepdim, which dispatch leaves out
 
 
 class ShardedTensor(Tensor):
@@ -84,7 +85,7 @@ class ShardedTensor(Tensor):
     def _replace_values(self, values: Tensor) -> None:
         self.detach().copy_(values.detach())
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         split = self.piece.split  # Printing reads no values, so one rank may do it at any time.
         held = f"elements {split.span.start}:{split.span.stop} of '{split.name}' on rank {split.ranks.rank}"
         return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, {held})"
@@ -113,7 +114,7 @@ class ShardedTensor(Tensor):
 
     @classmethod
     @torch_private.never_compile
-    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with torch_private.without_torch_function():
             return _route(operation)(operation, args, kwargs or {})
 
@@ -243,7 +244,7 @@ def _columns(args: Any) -> Iterator[list[Any]]:
 def _norm(operation: Any, args: Any, kwargs: dict) -> Any:
     if isinstance(args[0], list):
         return [torch.linalg.vector_norm(each, *args[1:2], dtype=kwargs.get("dtype")) for each in args[0]]
-    tensor, order, dimensions, keep_dimensions = (*args, *(2, None, False)[len(args) - 1 :])
+    tensor, order, dimensions, keep_dimensions = tuple(args) + _NORM_DEFAULTS[len(args) - 1 :]
     if dimensions or keep_dimensions or order <= 0 or "out" in kwargs or not tensor._covers_its_piece():
         return _on_whole_tensors(operation, args, kwargs)
     split = tensor.piece.split
