@@ -96,8 +96,9 @@ def test_memory_is_flat_after_warm_up(setup, tmp_path):
         shardoffload.save_checkpoint(tmp_path, model, optimizer)
         if step in (2, 5):
             held = {key: count for key, count in model.memory_report().held.items() if key != ("cpu", "buffers")}
-            readings.append((resources(), held))
-    assert readings[0] == readings[1]
+            readings.append(resources() | held)
+    # The threads of an earlier test's model may still be ending at the first reading.
+    assert readings[1].pop("threads") <= readings[0].pop("threads") and readings[0] == readings[1], readings
 
 
 @everywhere
