@@ -90,11 +90,11 @@ class Sequencer:
         """Returns when it is this exchange's turn, with the union of the masks of all who asked for it."""
         # The rank that is furthest behind goes first, so that the others' next requests can coincide.
         order = -bucket if self.phases[-1] == "backward" else bucket
-        ballot: Ballot = {"request": [order, action, bucket, participant], "mask": mask, "by": self.rank}
+        ballot: Ballot = {"request": [order, action, bucket, participant], "mask": hex(mask), "by": self.rank}
         purpose = f"{action} a bucket in {self.phases[-1]}"
         while (outcome := self._vote(ballot, purpose, max))["request"] != ballot["request"]:
             self._serve(outcome)
-        return outcome["mask"]
+        return int(outcome["mask"], 16)
 
     def enter(self, phase: str) -> None:
         if not self.phases:
@@ -169,7 +169,7 @@ class Sequencer:
 
     def _serve(self, outcome: Ballot) -> None:
         _, action, bucket, participant = outcome["request"]
-        self._participants[participant].serve(action, bucket, outcome["mask"])
+        self._participants[participant].serve(action, bucket, int(outcome["mask"], 16))
 
     def _position(self) -> str:
         if not (phases := self.phases[:]):
@@ -183,7 +183,8 @@ def _merge(combine: Combine, mine: Ballot, theirs: Ballot) -> Ballot:
     merged = theirs | mine
     if "request" in mine and "request" in theirs:
         if mine["request"] == theirs["request"]:
-            merged["mask"] |= theirs["mask"]
+            # In hexadecimal, because Python refuses to write very long decimal numbers.
+            merged["mask"] = hex(int(mine["mask"], 16) | int(theirs["mask"], 16))
         elif theirs["request"] < mine["request"]:
             merged |= {key: theirs[key] for key in ("request", "mask", "by")}
     if "meetings" in mine and "meetings" in theirs:

@@ -6,6 +6,7 @@ is computed as the reduction gets to it. A GPU's allocator has no such cost, so 
 """
 
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -102,7 +103,12 @@ def _add_scattered(offsets: Tensor, values: Tensor, span: range, out: Tensor, sc
 
 
 def _add_product(left: Tensor, right: Tensor, span: range, out: Tensor, scale: float) -> None:
+    """The gradient is `left.T @ right`. A range is the end of one row, whole rows, and the start of another."""
     width = right.shape[1]
-    first, skipped = divmod(span.start, width)
-    rows = left[:, first : -(-span.stop // width)].T @ right
-    out.add_(rows.view(-1)[skipped : skipped + len(span)], alpha=scale)
+    first_whole = min(span.start + -span.start % width, span.stop)
+    for start, stop in pairwise([span.start, first_whole, max(span.stop - span.stop % width, first_whole), span.stop]):
+        columns, part = left[:, start // width : -(-stop // width)], out[start - span.start : stop - span.start]
+        if len(part) >= width and part.dtype == left.dtype:
+            part.view(-1, width).addmm_(columns.T, right, alpha=scale)
+        elif len(part):
+            part.add_((columns.T @ right).view(-1)[start % width :][: len(part)], alpha=scale)

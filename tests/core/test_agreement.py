@@ -13,7 +13,7 @@ from shardoffload.comm.sequencer import Sequencer, _merge
 from tests.ranks import run_on_ranks
 
 requests = st.tuples(st.integers(0, 2), st.integers(0, 7)).map(
-    lambda pair: {"request": [pair[0], "reduce", pair[0], 0], "mask": pair[1], "by": 0}
+    lambda pair: {"request": [pair[0], "reduce", pair[0], 0], "mask": hex(pair[1]), "by": 0}
 )
 meetings = st.tuples(st.sampled_from("ab"), st.integers(0, 9), st.booleans()).map(
     lambda triple: {"meetings": {triple[0]: 0}, "value": triple[1], "serving": triple[2]}
@@ -28,12 +28,22 @@ def test_merging_in_any_grouping_gives_the_outcome_of_all_ballots(ballots, data)
     asked, met = ([ballot for ballot in ballots if key in ballot] for key in ("request", "meetings"))
     assert outcome.get("request") == min((ballot["request"] for ballot in asked), default=None)
     if asked:
-        masks = [ballot["mask"] for ballot in asked if ballot["request"] == outcome["request"]]
-        assert outcome["mask"] == reduce(operator.or_, masks)
+        masks = [int(ballot["mask"], 16) for ballot in asked if ballot["request"] == outcome["request"]]
+        assert int(outcome["mask"], 16) == reduce(operator.or_, masks)
     assert set(outcome.get("meetings", ())) == {purpose for ballot in met for purpose in ballot["meetings"]}
     assert outcome.get("serving", True) == all(ballot["serving"] for ballot in met)
     if not asked and len(outcome["meetings"]) == 1:
         assert outcome["value"] == sum(ballot["value"] for ballot in met)
+
+
+def merged_mask():
+    sequencer = Sequencer(dist.group.WORLD)
+    with sequencer.region("backward"):
+        return sequencer.request(0, "reduce", 0, 1 << 50_000 * sequencer.rank) == 1 | 1 << 50_000
+
+
+def test_a_bucket_may_have_very_many_members():
+    assert all(run_on_ranks(2, merged_mask))
 
 
 def messages_in_a_chain():

@@ -5,6 +5,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -68,6 +70,15 @@ def differentiates_only_what_is_asked():
 
 def test_backward_with_inputs_leaves_the_rest_alone():
     run_on_ranks(2, differentiates_only_what_is_asked)
+
+
+@given(st.integers(1, 5), st.integers(1, 5), st.sampled_from([torch.float32, torch.float64]), st.data())
+def test_any_range_of_a_product_can_be_added(height, width, dtype, data):
+    left, right = torch.arange(2.0 * height).view(2, height), torch.arange(2.0 * width).view(2, width) + 1
+    start = data.draw(st.integers(0, height * width - 1))
+    span = range(start, data.draw(st.integers(start + 1, height * width)))
+    deferred._add_product(left, right, span, out := torch.ones(len(span), dtype=dtype), 0.5)
+    assert torch.equal(out.float(), 1 + 0.5 * (left.T @ right).flatten()[span.start : span.stop])
 
 
 def largest_allocation():
