@@ -1,5 +1,6 @@
 """No rank holds the whole model. Memory is the kernel's peak resident set, mapped files included."""
 
+import gc
 import re
 import shutil
 from pathlib import Path
@@ -32,6 +33,7 @@ def status(field):
 
 
 def peak_growth(action):
+    gc.collect()  # An earlier test's model, freed midway, would hide the growth.
     return_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status("VmRSS")
@@ -71,7 +73,7 @@ def measure(root, sizes, prepare):
     peaks["save"], _ = peak_growth(lambda: save_checkpoint(root / "checkpoint", model))
     peaks["load"], _ = peak_growth(lambda: load_checkpoint(root / "checkpoint", model))
     units = [sum(model.layout.buckets[at].size for at in unit) for unit in model.layout.units.values()]
-    largest_unit = max(units) * model.lm_head.weight.itemsize
+    largest_unit = max(units) * torch.bfloat16.itemsize
     return {name: round(peak / largest_unit, 2) for name, peak in peaks.items()} | {
         "shards MB": shards // 10**6,
         "unit MB": largest_unit // 10**6,
@@ -88,6 +90,7 @@ def test_loading_saving_and_exporting_peak_at_the_shards_plus_two_units(tmp_path
     finally:
         shutil.rmtree(tmp_path)
     print(peaks)
+    assert min(each["from_pretrained"] for each in peaks) > -0.1  # The shards were counted.
     assert max(each[name] for each in peaks for name in ("from_pretrained", "export", "save", "load")) <= 2
 
 
