@@ -48,7 +48,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--ranks", type=positive, help="default: the case's")
     parser.add_argument("--rounds", type=positive, default=3, help="runs per system (default: %(default)s)")
     parser.add_argument("--steps", type=positive, default=6, help="timed per run (default: %(default)s)")
-    parser.add_argument("--quick", action="store_true", help="warm up once, and read memory only between steps")
+    parser.add_argument("--quick", action="store_true", help="share processes, warm up once and skip memory")
     parser.add_argument("--timeout", type=positive, default=1200, help="seconds a run (default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
     parser.add_argument("--verbose", action="store_true", help="show the ranks' output")
@@ -68,15 +68,14 @@ def run_rounds(name: str, case: Case, arguments: argparse.Namespace) -> dict[str
     ]
     outcomes: dict[str, list[Outcome]] = {system: [] for system in systems}
     for number in range(1, arguments.rounds + 1):
-        for system, rounds in outcomes.items():
-            if rounds and isinstance(rounds[-1], Failure):
-                continue
-            job = Job(case, system, arguments.device, arguments.steps)
-            job = replace(job, warm_up_steps=1, memory_steps=0) if arguments.quick else job
-            outcome = launch(job, arguments.timeout, arguments.verbose)
-            rounds.append(outcome)
-            status = "failed" if isinstance(outcome, Failure) else f"{median(outcome.step_seconds):.3f} s"
-            print(f"{name}, round {number}/{arguments.rounds}, {system}: {status}", file=sys.stderr)
+        sound = [system for system in systems if not any(isinstance(each, Failure) for each in outcomes[system])]
+        jobs = [Job(case, system, arguments.device, arguments.steps) for system in sound]
+        quickly = [replace(job, warm_up_steps=1, memory_steps=0) for job in jobs]
+        for together in [quickly] if arguments.quick and jobs else [[job] for job in jobs]:
+            for job, outcome in zip(together, launch(together, arguments.timeout, arguments.verbose), strict=True):
+                outcomes[job.system].append(outcome)
+                status = "failed" if isinstance(outcome, Failure) else f"{median(outcome.step_seconds):.3f} s"
+                print(f"{name}, round {number}/{arguments.rounds}, {job.system}: {status}", file=sys.stderr)
     return outcomes
 
 

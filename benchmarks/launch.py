@@ -1,4 +1,4 @@
-"""Runs one job on fresh ranks under torchrun, and turns any way it can end into an outcome."""
+"""Runs jobs on fresh ranks under torchrun, and turns any way they can end into outcomes."""
 
 import os
 import pickle
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.job import Failure, Job, Outcome
+from benchmarks.job import Failure, Job, Measurement, Outcome
 
 JOB_FILE = "job.pickle"
 OUTCOME_FILE = "outcome.pickle"
@@ -20,16 +20,24 @@ POLL_SECONDS = 0.2
 MEMORY_RESERVE_BYTES = 2**30
 
 
-def launch(job: Job, timeout_seconds: float, verbose: bool = False) -> Outcome:
+def launch(jobs: list[Job], timeout_seconds: float, verbose: bool = False) -> list[Outcome]:
+    """Jobs of one case that are launched together share their processes, unless one of them fails."""
+    outcome = _launch_together(jobs, timeout_seconds, verbose)
+    if not isinstance(outcome, Failure):
+        return list(outcome)
+    return [outcome] if len(jobs) == 1 else [launch([job], timeout_seconds, verbose)[0] for job in jobs]
+
+
+def _launch_together(jobs: list[Job], timeout_seconds: float, verbose: bool) -> list[Measurement] | Failure:
     with tempfile.TemporaryDirectory(prefix="shardoffload-benchmark-") as name:
         directory = Path(name)
-        (directory / JOB_FILE).write_bytes(pickle.dumps(job))
+        (directory / JOB_FILE).write_bytes(pickle.dumps(jobs))
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         output = sys.stderr if verbose else subprocess.DEVNULL
         process = subprocess.Popen(
-            [*torchrun, f"--nproc-per-node={job.case.ranks}", "-m", "benchmarks.worker", name],
+            [*torchrun, f"--nproc-per-node={jobs[0].case.ranks}", "-m", "benchmarks.worker", name],
             cwd=REPOSITORY,
-            env=_environment(job),
+            env=_environment(jobs[0]),
             stdout=output,
             stderr=output,
         )

@@ -45,8 +45,9 @@ def _case_cells(comparison: Comparison, row: Row) -> Cells:
     if floor := comparison.rows.get(FLOOR):
         cells["x floor"] = f"{row.seconds / floor.seconds:.2f}"
         cells["s above floor"] = f"{row.seconds - floor.seconds:.3f}"
-    cells["peak PSS, GB"] = f"{row.peak_pss / 1e9:.2f}"
-    cells["PSS drift, MB"] = f"{row.pss_drift / 1e6:+.0f}"
+    if row.peak_pss:
+        cells["peak PSS, GB"] = f"{row.peak_pss / 1e9:.2f}"
+        cells["PSS drift, MB"] = f"{row.pss_drift / 1e6:+.0f}"
     if row.peak_device_memory is not None:
         cells["peak device, GB"] = f"{row.peak_device_memory / 1e9:.2f}"
     return cells | {"losses": _loss_verdict(comparison, row)}
@@ -66,7 +67,8 @@ def _summary_cells(comparison: Comparison, row: Row) -> Cells:
         cells["speed-up"] = f"{fastest.seconds / row.seconds:.2f}"
         if fastest.seconds > floor:
             cells["x its time above floor"] = f"{(row.seconds - floor) / (fastest.seconds - floor):.2f}"
-        cells["x leanest one's PSS"] = f"{row.peak_pss / min(peer.peak_pss for peer in peers):.2f}"
+        if row.peak_pss:
+            cells["x leanest one's PSS"] = f"{row.peak_pss / min(peer.peak_pss for peer in peers):.2f}"
     return cells
 
 

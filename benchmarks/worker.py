@@ -1,4 +1,4 @@
-"""One rank of one job. Its argument is the directory that holds the job and receives the outcome."""
+"""One rank of a launch. Its argument is the directory that holds the jobs and receives the outcome."""
 
 import gc
 import os
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.job import Failure, Job, Measurement, Outcome
+from benchmarks.job import Failure, Job, Measurement
 from benchmarks.launch import JOB_FILE, OUTCOME_FILE
 from benchmarks.memory import peak_pss_during, summed_pss
 from benchmarks.models import build_batches, build_model
@@ -32,8 +32,8 @@ def join_ranks(job: Job) -> torch.device:
     return device
 
 
-def measure(job: Job, directory: Path) -> Measurement:
-    device = join_ranks(job)
+def measure(job: Job, device: torch.device, directory: Path) -> Measurement:
+    gc.collect()  # An earlier job's model
     on_gpu = device.type == "cuda"
     observers = dist.new_group(backend="gloo")  # Keeps our own messages out of the system's way.
 
@@ -63,7 +63,7 @@ def measure(job: Job, directory: Path) -> Measurement:
         return [end - start for start, end in pairwise(times)]
 
     pids = from_all_ranks(os.getpid())
-    watched = pids if dist.get_rank() == 0 else []  # One reader is enough.
+    watched = pids if dist.get_rank() == 0 and job.memory_steps else []  # One reader is enough.
 
     gc.collect()  # What wrapping left behind is not the cost of a step.
     run(job.warm_up_steps)
@@ -83,7 +83,7 @@ def measure(job: Job, directory: Path) -> Measurement:
     )
 
 
-def publish(outcome: Outcome, directory: Path) -> None:
+def publish(outcome: list[Measurement] | Failure, directory: Path) -> None:
     """The first outcome stands: once one rank has failed, the others only report losing it."""
     draft = directory / f"draft-{os.getpid()}"
     draft.write_bytes(pickle.dumps(outcome))
@@ -93,12 +93,14 @@ def publish(outcome: Outcome, directory: Path) -> None:
 
 def main(directory: Path) -> None:
     try:
-        measurement = measure(pickle.loads((directory / JOB_FILE).read_bytes()), directory)
+        jobs = pickle.loads((directory / JOB_FILE).read_bytes())
+        device = join_ranks(jobs[0])
+        measurements = [measure(job, device, directory) for job in jobs]
     except Exception as error:
         publish(Failure(f"{type(error).__name__}: {error}"), directory)
         raise
     if dist.get_rank() == 0:
-        publish(measurement, directory)
+        publish(measurements, directory)
     dist.destroy_process_group()
 
 

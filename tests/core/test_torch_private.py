@@ -104,3 +104,25 @@ def test_profiling_is_noticed():
 def test_function_transforms_are_noticed():
     assert not torch_private.in_func_transform()
     assert torch.vmap(lambda row: row * torch_private.in_func_transform())(torch.ones(1)).item() == 1
+
+
+def test_a_backward_node_is_told_from_the_callbacks_after_it():
+    seen, leaf = [], torch.ones(1, requires_grad=True)
+
+    def note():
+        seen.append(torch_private.in_backward_node())
+
+    leaf.register_hook(lambda _: note() or torch_private.call_when_backward_ends(note))
+    (leaf * 2).sum().backward()
+    assert seen == [True, False]
+
+
+def test_a_modules_parameter_slots_can_be_replaced():
+    layer = nn.Linear(1, 1, bias=False)
+    torch_private.set_parameter_slots(layer, {"weight": torch.full((1, 1), 3.0)})
+    assert layer(torch.ones(1)).item() == 3
+
+
+def test_a_view_knows_its_base():
+    base = torch.ones(2, 2)
+    assert torch_private.viewed(base.T[0]) is torch_private.viewed(base) is base
