@@ -10,7 +10,9 @@ from torch.optim import Optimizer
 from shardoffload.checkpoint.files import DTYPE_NAMES, Source, checksum, raw
 from shardoffload.checkpoint.state import ModelState, Parameter, fingerprint, fingerprint_share, random_state
 from shardoffload.checkpoint.values import encode
+from shardoffload.errors import CheckpointError
 from shardoffload.sharding import ShardedModule, ShardedTensor
+from shardoffload.sharding.module import original_name
 
 # Bounds what is staged from a device at once, and what a reader must check beyond its own range.
 PIECE_BYTES = 2**24
@@ -37,9 +39,10 @@ class Contents:
         """Returns this rank's announcement: what the others need to know of its state."""
         state = ModelState(self._model)
         state.require_values()
+        kept = _weights_to_keep(state, optimizers, frozen)
         self._common: dict[str, Any] = {
             "architecture": state.architecture(),
-            "parameters": {name: self._parameter(name, each, frozen) for name, each in state.parameters.items()},
+            "parameters": {name: self._parameter(name, each, name in kept) for name, each in state.parameters.items()},
             "optimizers": [self._optimizer(f"optimizers/{at}", each, state) for at, each in enumerate(optimizers)],
         }
         own = {
@@ -61,10 +64,10 @@ class Contents:
         taken = {key for each in announcements[: self._ranks.rank] for key in each["plain"]}
         return {piece: source for piece, source in self._pieces.items() if piece.key not in taken}
 
-    def _parameter(self, name: str, parameter: Parameter, frozen: bool | list[str]) -> dict[str, Any]:
+    def _parameter(self, name: str, parameter: Parameter, kept: bool) -> dict[str, Any]:
         tensor = parameter.tensor
         entry = {"names": parameter.names, "shape": list(tensor.shape), "dtype": DTYPE_NAMES[parameter.dtype]}
-        if tensor.requires_grad or (name in frozen if isinstance(frozen, list) else frozen):
+        if kept:
             return {**entry, "tensor": self._store(f"parameters/{name}", tensor)}
         share = fingerprint_share(tensor.local(), tensor.span.start) if self._first_replica else 0
         self._fingerprint_shares[name] = share
@@ -103,6 +106,20 @@ class Contents:
         if self._first_replica or not sharded:
             self._pieces.update(_cut(key, tensor))
         return key
+
+
+def _weights_to_keep(state: ModelState, optimizers: list[Optimizer], frozen: bool | list[str]) -> set[str]:
+    """One that an optimizer has stepped could not be had again, even if it is frozen for now."""
+    known = {name for each in state.parameters.values() for name in each.names}
+    asked = known if frozen is True else set(map(original_name, frozen or ()))
+    if unknown := sorted(asked - known):
+        raise CheckpointError(f"frozen names {unknown[0]}, which is no parameter's key in the model's state_dict().")
+    stepped = {id(each) for optimizer in optimizers for each, kept in optimizer.state.items() if kept}
+    return {
+        name
+        for name, each in state.parameters.items()
+        if each.tensor.requires_grad or id(each.tensor) in stepped or not asked.isdisjoint(each.names)
+    }
 
 
 def _cut(key: str, tensor: Tensor) -> Iterator[tuple[Piece, Source]]:

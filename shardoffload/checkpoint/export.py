@@ -51,9 +51,14 @@ class Export:
             for name, weights in self.files.items():
                 make_folder((staging / name).parent)
                 (_write_split if name == WEIGHTS else write_safetensors)(staging / name, weights)
-            _move_in(staging, directory)
-        finally:
+            files = [path for path in staging.rglob("*") if path.is_file()]
+            for path in files:
+                sync(path)
+        except BaseException:
             shutil.rmtree(staging, ignore_errors=True)
+            raise
+        _move_in([path.relative_to(staging) for path in files], staging, directory)
+        shutil.rmtree(staging, ignore_errors=True)  # Not after a failure: it may hold the rest of the only export.
 
 
 def _write_split(path: Path, weights: Weights) -> None:
@@ -78,20 +83,20 @@ def _write_split(path: Path, weights: Weights) -> None:
     path.with_name(INDEX).write_text(json.dumps(index, indent=2))
 
 
-def _move_in(staging: Path, directory: Path) -> None:
-    files = [path for path in staging.rglob("*") if path.is_file()]
-    for path in files:
-        sync(path)
-    # The old index goes first and the new one comes last, so no index ever names a mix of two exports.
-    if any(_WEIGHT_FILE.fullmatch(path.name) for path in files):
+def _move_in(files: list[Path], staging: Path, directory: Path) -> None:
+    """The new index comes last, and old weights go after it, so no index ever names a mix of two exports."""
+    old = {path.name for path in directory.iterdir() if _WEIGHT_FILE.fullmatch(path.name)}
+    new = {path.name for path in files if _WEIGHT_FILE.fullmatch(path.name)}
+    if (old & new) - {WEIGHTS}:
         (directory / INDEX).unlink(missing_ok=True)
-        for old in list(directory.iterdir()):
-            if _WEIGHT_FILE.fullmatch(old.name) and not (staging / old.name).exists():
-                old.unlink()
     for path in sorted(files, key=lambda path: path.name == INDEX):
-        target = directory / path.relative_to(staging)
-        make_folder(target.parent)
-        sync(path.replace(target).parent)
+        make_folder((directory / path).parent)
+        sync((staging / path).replace(directory / path).parent)
+    if WEIGHTS in new:
+        (directory / INDEX).unlink(missing_ok=True)
+    for name in old - new if new else ():
+        (directory / name).unlink()
+    sync(directory)
 
 
 def export_model(model: ShardedModule, directory: Path, arrange: Callable[[Weights], Export]) -> None:

@@ -119,6 +119,8 @@ def sync(path: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
+    if file := next((each for each in (folder, *folder.parents) if each.is_file()), None):
+        raise CheckpointError(f"{file} is a file, and a folder is needed. Move it, or choose another path.")
     created = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for each in created:

@@ -44,8 +44,8 @@ def save_checkpoint(
     """Saves weights, buffers, optimizer state, random state and `extra` to a folder. Call it on every rank.
 
     A checkpoint that is already there is replaced only once the new one is wholly on the disk.
-    `frozen=False` leaves out weights that need no gradient, and notes a fingerprint that loading checks;
-    a list of names leaves out all such weights but those.
+    `frozen=False` leaves out weights that need no gradient and have no optimizer state, and notes a fingerprint
+    that loading checks; a list of names leaves out all such weights but those.
     `background=True` returns once the state is copied, if there is memory for a copy; see `wait_for_save`.
     """
     wait_for_save()

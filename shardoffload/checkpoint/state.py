@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -28,12 +29,17 @@ class Parameter:
 
 
 class ModelState:
-    """A model's tensors under the names that they had before any `torch.compile`."""
+    """A model's tensors under their keys in its `state_dict`, which hooks may have renamed."""
 
     def __init__(self, model: ShardedModule) -> None:
         self.module = model.module
-        # What remains is persistent buffers, and whatever modules return from get_extra_state().
-        self.buffers = {original_name(key): each for key, each in model.state_dict(keep_vars=True).items()}
+        self.buffers: dict[str, Any] = {}  # the persistent ones, and whatever get_extra_state() returns
+        keys = defaultdict(list)
+        for key, each in model.state_dict(keep_vars=True).items():
+            if isinstance(each, ShardedParameter):
+                keys[id(each)].append(original_name(key))
+            else:
+                self.buffers[original_name(key)] = each
         tensors = {original_name(key): each for key, each in model.named_parameters(remove_duplicate=False)}
         self.parameters: dict[str, Parameter] = {}
         for bucket in model.layout.buckets:
@@ -41,9 +47,8 @@ class ModelState:
                 names = tuple(map(original_name, member.names))
                 if not isinstance(tensor := tensors.get(names[0]), ShardedParameter):
                     raise CheckpointError(f"{names[0]} is not sharded now. Leave summon_full_params() first.")
+                names = tuple(keys[id(tensor)]) or names
                 self.parameters[names[0]] = Parameter(tensor, names, bucket.dtype)
-        for name in tensors:
-            self.buffers.pop(name, None)
 
     def require_values(self) -> None:
         for name, parameter in self.parameters.items():
@@ -60,7 +65,7 @@ class ModelState:
 
     def architecture(self) -> str | None:
         """Enough about a transformers or PEFT model to export it later from the checkpoint alone."""
-        module: Any = self.module
+        module: Any = getattr(self.module, "_orig_mod", self.module)
         base = module.get_base_model() if hasattr(module, "get_base_model") else module
         if not hasattr(getattr(base, "config", None), "model_type") or not hasattr(base, "save_pretrained"):
             return None

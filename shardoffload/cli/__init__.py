@@ -19,3 +19,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         SUBCOMMANDS[arguments.subcommand].run(arguments)
     except (CheckpointError, OSError) as error:
         parser.exit(1, f"shardoffload {arguments.subcommand}: {error}\n")
+    except ModuleNotFoundError as error:
+        if error.name not in ("transformers", "peft"):
+            raise
+        parser.exit(1, f"shardoffload {arguments.subcommand} needs {error.name}. Install shardoffload[transformers].\n")

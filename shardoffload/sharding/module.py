@@ -230,8 +230,8 @@ class ShardedModule(nn.Module):
 
 
 def original_name(key: str) -> str:
-    """A key as it was before `torch.compile` wrapped modules on its path."""
-    return key.replace("_orig_mod.", "")
+    """A key as it was before `torch.compile` or `checkpoint_wrapper` wrapped modules on its path."""
+    return key.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 def _this_ranks_device(device: Device | DeviceLike, pin_memory: bool) -> Device:

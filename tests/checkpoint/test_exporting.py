@@ -2,15 +2,19 @@
 
 import json
 import os
+import sys
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from shardoffload import CheckpointError, ShardedOffloadModel, save_checkpoint
 from shardoffload.checkpoint import export
+from shardoffload.checkpoint.reader import Checkpoint
 from shardoffload.cli import main
 from tests.checkpoint.runs import NoisyModel, Run, listing
 from tests.checkpoint.test_pretrained import MODELS
@@ -112,3 +116,68 @@ def test_the_command_builds_no_class_from_outside_transformers(tmp_path, capsys)
     assert "--plain" in capsys.readouterr().err
     main([*arguments, "--plain"])
     assert load_file(tmp_path / "exported" / "model.safetensors").keys() == module.state_dict().keys()
+
+
+def renames_its_keys(kind):
+    def rename(module, state, prefix, metadata):
+        for key in list(state):
+            state[key.replace("blocks.", "layers.")] = state.pop(key)
+
+    module = NoisyModel()
+    if kind == "hook":
+        module.blocks[0].norm = torch.nn.Identity()
+        module.register_state_dict_post_hook(rename)
+    else:
+        module.blocks[0] = checkpoint_wrapper(module.blocks[0])
+    return module
+
+
+def saves_renamed_keys(root, kind):
+    build = partial(renames_its_keys, kind)
+    run = Run.start(build).train(1).save(root / "checkpoint")
+    stored = [key for key, each in Checkpoint(root / "checkpoint").tensors.items() if each["sharded"]]
+    assert not [key for key in stored if key.startswith("buffers/")]
+    run.model.export(root / "exported")
+    assert load_file(root / "exported" / "model.safetensors").keys() == build().state_dict().keys()
+    assert Run.start(build, seed=1).load(root / "checkpoint").state() == run.state()
+
+
+@pytest.mark.parametrize("kind", ["checkpoint-wrapper", "hook"])
+def test_weights_are_written_once_under_the_keys_of_the_state_dict(tmp_path, kind):
+    run_on_ranks(2, saves_renamed_keys, tmp_path, kind)
+
+
+@pytest.mark.parametrize(("old_bytes", "new_bytes"), [(12_000, 10**9), (10**9, 12_000), (12_000, 20_000)])
+@pytest.mark.parametrize("moves", [1, 3])
+def test_an_export_interrupted_while_moving_in_leaves_a_whole_one(tmp_path, old_bytes, new_bytes, moves):
+    model, replace, moved = ShardedOffloadModel(MODELS["fused-experts"]()), os.replace, []
+
+    def interrupted(source, target):
+        replace(source, target)
+        moved.append(target)
+        if len(moved) >= moves:
+            raise OSError("interrupted")
+
+    with patch.object(export, "MAX_FILE_BYTES", old_bytes):
+        model.export(tmp_path)
+    with (
+        patch.object(export, "MAX_FILE_BYTES", new_bytes),
+        patch.object(os, "replace", interrupted),
+        pytest.raises(CheckpointError, match="interrupted"),
+    ):
+        model.export(tmp_path)
+    torch.testing.assert_close(type(model.module).from_pretrained(tmp_path).state_dict(), model.full_state_dict())
+
+
+def test_the_command_exports_a_compiled_model(tmp_path):
+    model = ShardedOffloadModel(MODELS["tied"]())
+    model.module = torch.compile(model.module, backend="eager")
+    save_checkpoint(tmp_path / "checkpoint", model)
+    main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "exported")])
+    assert "config.json" in listing(tmp_path / "exported")
+
+
+def test_the_command_names_the_extra_that_it_lacks(tmp_path, capsys):
+    with patch.dict(sys.modules, transformers=None), pytest.raises(SystemExit, match="1"):
+        main(["plan", str(tmp_path)])
+    assert "shardoffload[transformers]" in capsys.readouterr().err

@@ -216,3 +216,24 @@ def test_named_frozen_weights_can_be_kept(tmp_path):
     assert plain(other.state_dict()) == plain(model.state_dict())
     with pytest.raises(CheckpointError, match=r"0\.bias is not the weight that was left out"):
         load_checkpoint(tmp_path, ShardedOffloadModel(mostly_frozen(seed=1)))
+
+
+def test_a_frozen_weight_is_kept_by_any_of_its_names_and_an_unknown_name_is_refused(tmp_path):
+    def frozen(seed):
+        torch.manual_seed(0)
+        module = TinyModel().requires_grad_(False)
+        module.head.weight.add_(seed)
+        return ShardedOffloadModel(module)
+
+    save_checkpoint(tmp_path, model := frozen(0), frozen=["head.weight"])
+    load_checkpoint(tmp_path, other := frozen(1))
+    assert plain(other.state_dict()) == plain(model.state_dict())
+    with pytest.raises(CheckpointError, match=r"frozen names head\.wieght"):
+        save_checkpoint(tmp_path, model, frozen=["head.wieght"])
+
+
+def test_a_weight_that_was_trained_and_then_frozen_is_not_left_out(tmp_path):
+    run = Run.start().train(1)
+    run.model.blocks[0].requires_grad_(False)
+    expected = run.save(tmp_path, frozen=False).state()
+    assert Run.start().load(tmp_path).state() == expected

@@ -111,7 +111,7 @@ def test_a_folder_that_holds_something_else_is_refused(tmp_path, name):
     (tmp_path / name).write_text('{"mine": true}')
     with pytest.raises(CheckpointError, match=f"not a checkpoint, and holds {name}"):
         Run.start().save(tmp_path)
-    with pytest.raises(CheckpointError, match="File exists"):
+    with pytest.raises(CheckpointError, match="is a file, and a folder is needed"):
         Run.start().save(tmp_path / name)
     assert listing(tmp_path) == [name]
     assert (tmp_path / name).read_text() == '{"mine": true}'
