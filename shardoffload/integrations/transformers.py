@@ -78,8 +78,10 @@ class ShardedOffloadMixin(Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.lr_scheduler is not None
-        schedule, frozen = self.lr_scheduler.state_dict(), _frozen_weights_to_save(self.model)
-        save_checkpoint(Path(output_dir, SHARDS), self.sharded_model, self.optimizer, schedule, frozen=frozen)
+        model, schedule = self.sharded_model, self.lr_scheduler.state_dict()
+        # PEFT may ask the Hub whether the vocabulary grew, and the ranks could get different answers.
+        frozen = model.ranks.gather("save a checkpoint", _frozen_weights_to_save(self.model))[0]
+        save_checkpoint(Path(output_dir, SHARDS), model, self.optimizer, schedule, frozen=frozen)
 
     # Loading. A checkpoint without shards, from a stock Trainer or `save_only_model`, loads the stock way.
 
@@ -95,7 +97,8 @@ class ShardedOffloadMixin(Trainer):
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_best_model(self) -> None:
-        if (shards := Path(str(self.state.best_model_checkpoint), SHARDS)).exists():
+        shards = Path(str(self.state.best_model_checkpoint), SHARDS)
+        if shards.exists() and not self.args.save_only_model:  # Otherwise they are an earlier run's.
             load_checkpoint(shards, self.sharded_model)
         else:
             super()._load_best_model()
@@ -106,7 +109,11 @@ class ShardedOffloadTrainer(ShardedOffloadMixin):
 
 
 def _frozen_weights_to_save(module: nn.Module) -> bool | list[str]:
-    """Adapters are saved without their base. A frozen adapter, or a head that PEFT replaced, may be random."""
+    """Adapters are saved without their base. A frozen adapter, a replaced head or new embeddings may be random."""
     if not (adapters := getattr(module, "peft_config", None)):
         return True
-    return [name for name, _ in module.named_parameters() if {*adapters, "original_module"} & {*name.split(".")}]
+    import peft
+
+    state, parts = module.state_dict(keep_vars=True), {*adapters, "original_module"}
+    exported = {id(each) for name in adapters for each in peft.get_peft_model_state_dict(module, state, name).values()}
+    return [name for name, each in module.named_parameters() if id(each) in exported or parts & {*name.split(".")}]

@@ -177,3 +177,31 @@ def compute_in_bf16(folder):
 
 def test_a_plain_module_gets_its_inputs_in_the_compute_dtype(tmp_path):
     on_two_ranks(compute_in_bf16, tmp_path)
+
+
+def resume_with_new_tokens(folder):
+    def trainer(seed):
+        model = LlamaForCausalLM.from_pretrained(folder / "start")
+        torch.manual_seed(seed)
+        model.resize_token_embeddings(model.config.vocab_size + 2, mean_resizing=False)
+        return build(ShardedOffloadTrainer, folder, get_peft_model(model, LoraConfig(r=2, task_type="CAUSAL_LM")))
+
+    expected = outcome(trainer(seed=1))
+    assert_close(outcome(trainer(seed=2), folder / "checkpoint-3"), expected, rtol=0, atol=0)
+
+
+def test_adapters_resume_though_an_unseeded_script_draws_other_new_embeddings(tmp_path):
+    tiny_llama().save_pretrained(tmp_path / "start")
+    on_two_ranks(resume_with_new_tokens, tmp_path)
+
+
+def reuse_the_folder_for_weights_alone(folder):
+    outcome(build(ShardedOffloadTrainer, folder, tiny_llama(seed=1), {"max_steps": 3}))
+    settings = {"max_steps": 3, "save_only_model": True}
+    expected = outcome(build(ShardedOffloadTrainer, folder / "new", tiny_llama(), settings))
+    found = outcome(build(ShardedOffloadTrainer, folder, tiny_llama(), settings | {"load_best_model_at_end": True}))
+    assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_an_earlier_runs_shards_are_not_taken_for_the_best_model(tmp_path):
+    on_two_ranks(reuse_the_folder_for_weights_alone, tmp_path)
