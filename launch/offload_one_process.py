@@ -31,7 +31,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"--output {options.output} is a file, not a folder")
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    tokens = tokenizer(options.text.read_text("utf-8"), return_tensors="pt").input_ids
+    tokens = tokenizer(options.text.read_text("utf-8-sig"), return_tensors="pt").input_ids
     if not 2 <= options.tokens <= tokens.numel():
         parser.error(f"--tokens must be from 2 to {tokens.numel()}, the length of --text")
     batches = tokens.unfold(1, options.tokens, options.tokens).transpose(0, 1)

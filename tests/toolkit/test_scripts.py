@@ -17,7 +17,7 @@ TEXT = "One process, one GPU, and a model that does not fit. "
 
 @pytest.fixture
 def arguments(tmp_path):
-    (tmp_path / "text").write_text(TEXT)
+    (tmp_path / "text").write_text(TEXT, "utf-8-sig")  # The byte-order mark must not become a token.
     return ["--model", str(save_model(tmp_path / "model")), "--text", str(tmp_path / "text")]
 
 
