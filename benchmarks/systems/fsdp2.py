@@ -28,7 +28,9 @@ class Runner(BaseRunner):
                 shard(module, reshard_after_forward=reshard)
         # Backward needs the root's weights at once, so freeing them would gain nothing.
         self.model = shard(model, reshard_after_forward=False)
-        self.optimizer = setting.stock_optimizer(trainable(model))
+        # Its sharded tensors have no rule for the fused SGD kernel.
+        unfused = {"fused": None, "foreach": True} if self.case.optimizer == "sgd" else {}
+        self.optimizer = setting.stock_optimizer(trainable(model), **unfused)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:

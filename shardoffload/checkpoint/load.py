@@ -20,7 +20,7 @@ from shardoffload.checkpoint.state import (
     unwrap_model,
     unwrap_optimizers,
 )
-from shardoffload.checkpoint.task import Task
+from shardoffload.checkpoint.task import Task, collector_paused
 from shardoffload.checkpoint.values import decode
 from shardoffload.errors import CheckpointError
 from shardoffload.optim import AdamW
@@ -31,6 +31,7 @@ _LOCAL_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 _BUILD_ALIKE = "Build it as the saving run did."
 
 
+@collector_paused()
 def load_checkpoint(path: str | os.PathLike[str], model: ShardedModule, optimizer: Optimizers = None) -> Any:
     """Restores what `save_checkpoint` saved and returns its `extra`. Call it on every rank.
 

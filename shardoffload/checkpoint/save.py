@@ -19,7 +19,7 @@ from shardoffload.checkpoint import manifest, snapshot
 from shardoffload.checkpoint.contents import Contents, Piece
 from shardoffload.checkpoint.files import Source, write_safetensors
 from shardoffload.checkpoint.state import Optimizers, unwrap_model, unwrap_optimizers
-from shardoffload.checkpoint.task import Outcome, Task, attempt
+from shardoffload.checkpoint.task import Outcome, Task, attempt, collector_paused
 from shardoffload.comm import Ranks
 from shardoffload.errors import CheckpointError
 from shardoffload.sharding import ShardedModule, ShardedParameter
@@ -32,6 +32,7 @@ _POLL_SECONDS = 0.05
 _unfinished: list["_BackgroundSave"] = []
 
 
+@collector_paused()
 def save_checkpoint(
     path: str | os.PathLike[str],
     model: ShardedModule,

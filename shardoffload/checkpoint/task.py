@@ -1,9 +1,11 @@
 """Work whose every step succeeds on all ranks, or raises the same error on all of them."""
 
+import gc
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,3 +45,15 @@ def attempt(work: Callable[..., Any], *arguments: Any) -> tuple[Outcome, Excepti
     except Exception as error:
         reason = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
         return {"error": reason, "host": socket.gethostname()}, error
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A manifest's short-lived objects would set off a full collection, which takes longer than a snapshot."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -42,11 +42,11 @@ class SavedTensorOffloadContext(SavedTensorHooks):
         while self._used:
             self._used.pop().downloads.let_go()
 
-    def stow(self, tensor: Tensor) -> Unpack:
+    def stow(self, tensor: Tensor) -> Unpack | None:
         store = self._only or (_store_on(tensor.device) if tensor.is_cuda else None)
         only_bytes = not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
         if not (store and is_plain_on(store.device, tensor) and only_bytes and tensor.nbytes >= _SMALLEST_BYTES):
-            return super().stow(tensor)
+            return None
         self._used.add(store)
         span = _bytes_to_copy(tensor)
         copy, dtype = store.put(tensor, span), tensor.dtype

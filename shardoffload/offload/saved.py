@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from shardoffload import torch_private
 
 Unpack = Callable[[], Tensor]
+# A tensor, its version, and how to get its values back if it has been emptied.
+Packed = tuple[Tensor, int, Unpack | None]
 
 _lenders: weakref.WeakKeyDictionary[torch.UntypedStorage, Callable[[], Tensor]] = weakref.WeakKeyDictionary()
 
@@ -28,39 +30,35 @@ class SavedTensorHooks(torch.autograd.graph.saved_tensors_hooks):
     """Drops saved weights. A subclass may `stow` the other saved tensors elsewhere."""
 
     def __init__(self) -> None:
-        super().__init__(self._pack, lambda unpack: unpack())
+        super().__init__(self._pack, _unpack)
 
-    def stow(self, tensor: Tensor) -> Unpack:
-        return lambda: tensor
+    def stow(self, tensor: Tensor) -> Unpack | None:
+        """How to get the tensor back, or `None` to keep it where it is."""
+        return None
 
-    def _pack(self, saved: Tensor) -> Unpack:
-        tensor = saved.detach()  # An output that held its own node would never be freed.
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
-            return _checked(tensor, lambda: tensor)
-        if fetch_again := _lenders.get(tensor.untyped_storage()):
-            unpack = _cut_again(tensor, fetch_again)
-        elif isinstance(torch_private.viewed(saved), nn.Parameter):
-            unpack = partial(Tensor.detach, tensor)  # It rests where it is, so stowing it would free nothing.
-        else:
-            unpack = self.stow(tensor)
-        return _checked(torch_private.sharing_version(tensor, tensor.new_empty(0)), unpack)
-
-
-def _cut_again(view: Tensor, fetch_again: Callable[[], Tensor]) -> Unpack:
-    dtype, geometry = view.dtype, (view.shape, view.stride(), view.storage_offset())
-    return lambda: fetch_again().view(dtype).as_strided(*geometry)
+    def _pack(self, saved: Tensor) -> Packed:
+        tensor, unpack = saved.detach(), None  # An output that held its own node would never be freed.
+        if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested:
+            if fetch_again := _lenders.get(tensor.untyped_storage()):
+                geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+                unpack = partial(_cut_again, fetch_again, tensor.dtype, geometry)
+            elif not isinstance(torch_private.viewed(saved), nn.Parameter):  # Stowing one would free nothing.
+                unpack = self.stow(tensor)
+        if unpack:
+            tensor = torch_private.sharing_version(tensor, tensor.new_empty(0))
+        return tensor, torch_private.version(tensor), unpack
 
 
-def _checked(probe: Tensor, unpack: Unpack) -> Unpack:
-    """Autograd stops checking for in-place changes once hooks are set."""
-    saved_at = torch_private.version(probe)
+def _unpack(packed: Packed) -> Tensor:
+    tensor, saved_at, unpack = packed
+    if torch_private.version(tensor) != saved_at:  # Autograd stops checking this once hooks are set.
+        raise RuntimeError(
+            "A tensor needed for gradient computation has been modified by an inplace operation since "
+            "forward. If it is a weight, step the optimizer after backward; otherwise clone it first."
+        )
+    return unpack() if unpack else tensor
 
-    def checked() -> Tensor:
-        if torch_private.version(probe) != saved_at:
-            raise RuntimeError(
-                "A tensor needed for gradient computation has been modified by an inplace operation since "
-                "forward. If it is a weight, step the optimizer after backward; otherwise clone it first."
-            )
-        return unpack()
 
-    return checked
+def _cut_again(fetch_again: Callable[[], Tensor], dtype: torch.dtype, geometry: tuple) -> Tensor:
+    buffer = fetch_again()
+    return (buffer if buffer.dtype == dtype else buffer.view(dtype)).as_strided(*geometry)
