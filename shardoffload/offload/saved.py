@@ -37,7 +37,8 @@ class SavedTensorHooks(torch.autograd.graph.saved_tensors_hooks):
         return None
 
     def _pack(self, saved: Tensor) -> Packed:
-        tensor, unpack = saved.detach(), None  # An output that held its own node would never be freed.
+        tensor = saved.detach()  # An output that held its own node would never be freed.
+        unpack: Unpack | None = None
         if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested:
             if fetch_again := _lenders.get(tensor.untyped_storage()):
                 geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
