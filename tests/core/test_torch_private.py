@@ -119,7 +119,7 @@ def test_a_backward_node_is_told_from_the_callbacks_after_it():
 
 def test_a_modules_parameter_slots_can_be_replaced():
     layer = nn.Linear(1, 1, bias=False)
-    torch_private.set_parameter_slots(layer, {"weight": torch.full((1, 1), 3.0)})
+    torch_private.set_parameter_slots(layer, {"weight": torch.full((1, 1), 3.0), "bias": None})
     assert layer(torch.ones(1)).item() == 3
 
 
