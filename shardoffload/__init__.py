@@ -2,16 +2,16 @@
 
 from shardoffload.buckets import Bucket, GradBucket, ParamBucket
 from shardoffload.checkpoint import load_checkpoint, save_checkpoint, wait_for_save
-from shardoffload.errors import CheckpointError, MemoryBudgetError, NonFiniteGradientError, RankError
-from shardoffload.gradients import GradientMixer, GradientMonitor
-from shardoffload.model import ShardedOffloadModel
-from shardoffload.offload import (
+from shardoffload.contexts import (
     ForwardBackwardOffloadHookContext,
     ForwardHookForDevice,
     GradientOffloadHookContext,
     ModelOffloadHookContext,
-    SavedTensorOffloadContext,
 )
+from shardoffload.errors import CheckpointError, MemoryBudgetError, NonFiniteGradientError, RankError
+from shardoffload.gradients import GradientMixer, GradientMonitor
+from shardoffload.model import ShardedOffloadModel
+from shardoffload.offload import SavedTensorOffloadContext
 from shardoffload.optim import AdamW, GradScaler
 from shardoffload.plan import Placement
 

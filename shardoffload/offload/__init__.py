@@ -3,20 +3,13 @@
 from shardoffload.offload.activations import SavedTensorOffloadContext
 from shardoffload.offload.engine import Engine
 from shardoffload.offload.interfaces import Arrival, GradientSink, Passes, WeightSource
-from shardoffload.offload.moving import ForwardHookForDevice
 from shardoffload.offload.nested import map_tensors, tensors_in
-from shardoffload.offload.recording import GradientOffloadHookContext
 from shardoffload.offload.saved import SavedTensorHooks
-from shardoffload.offload.weights import ForwardBackwardOffloadHookContext, ModelOffloadHookContext
 
 __all__ = [
     "Arrival",
     "Engine",
-    "ForwardBackwardOffloadHookContext",
-    "ForwardHookForDevice",
-    "GradientOffloadHookContext",
     "GradientSink",
-    "ModelOffloadHookContext",
     "Passes",
     "SavedTensorHooks",
     "SavedTensorOffloadContext",

@@ -12,7 +12,7 @@ from shardoffload import torch_private
 from shardoffload.buckets import DeviceLike
 from shardoffload.memory import Device, Event
 from shardoffload.memory.pages import Pool
-from shardoffload.offload.context import however_backward_ends
+from shardoffload.offload.backward import however_backward_ends
 from shardoffload.offload.downloads import Downloads, is_plain_on, shared_device
 from shardoffload.offload.saved import SavedTensorHooks, Unpack
 

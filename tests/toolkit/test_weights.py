@@ -17,8 +17,8 @@ from shardoffload import (
     ModelOffloadHookContext,
     ShardedOffloadModel,
 )
+from shardoffload.contexts.blocks import even_blocks
 from shardoffload.plan import Unit
-from shardoffload.plan.blocks import even_blocks
 from shardoffload.testing import SimulatedDevice
 from tests.reference import TinyModel, tokens_for
 from tests.toolkit.plain import ComputedBytes, assert_no_hooks, assert_trains_alike, late_device, toy, with_copy

@@ -8,8 +8,9 @@ from functools import partial
 from torch import Tensor, nn
 
 from shardoffload.buckets import DeviceLike
+from shardoffload.contexts.hook_context import HookContext
 from shardoffload.memory import Device, Event
-from shardoffload.offload.context import HookContext, however_backward_ends
+from shardoffload.offload.backward import however_backward_ends
 from shardoffload.offload.downloads import Downloads, is_plain_on, laid_out_like, shared_device
 
 _IN_FLIGHT = 4  # copies that may run beside backward before it waits for the oldest

@@ -1,11 +1,7 @@
 """What every hook context has in common."""
 
-import weakref
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self
-
-from shardoffload import torch_private
 
 
 class HookContext:
@@ -26,14 +22,3 @@ class HookContext:
 
     def __exit__(self, *_: object) -> None:
         self._entries.pop().close()
-
-
-def however_backward_ends(work: Callable[[], None]) -> None:
-    """Calls `work` when this backward ends. If it raises, the only sign is that its callbacks are dropped."""
-
-    def callback() -> None:
-        once()
-
-    once = weakref.finalize(callback, work)
-    once.atexit = False
-    torch_private.call_when_backward_ends(callback)

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from shardoffload import torch_private
 from shardoffload.buckets import DeviceLike
+from shardoffload.contexts.blocks import lay_out_blocks
+from shardoffload.contexts.hook_context import HookContext
+from shardoffload.contexts.host_copy import HostCopy
+from shardoffload.contexts.module_hooks import moved
 from shardoffload.memory import Device
 from shardoffload.meter import Meter
 from shardoffload.offload.activations import SavedTensorOffloadContext
-from shardoffload.offload.context import HookContext
 from shardoffload.offload.downloads import shared_device
 from shardoffload.offload.engine import Engine
-from shardoffload.offload.host import HostCopy
-from shardoffload.offload.moving import moved
 from shardoffload.plan import ClassesOrNames, find_units, lay_out
-from shardoffload.plan.blocks import lay_out_blocks
 
 Strategy = Literal["block", "module"]
 
