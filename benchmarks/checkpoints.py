@@ -16,6 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -124,16 +125,22 @@ def evict(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def slowest_seconds(action: Callable, group: dist.ProcessGroup | None = None) -> tuple[float, Any]:
+    """How long the slowest rank took, and this rank's result."""
+    dist.barrier(group)
+    start = time.perf_counter()
+    result = action()
+    dist.all_reduce(slowest := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX, group)
+    return slowest.item(), result
+
+
 def measure(checkpointers: dict, root: Path, rounds: int, observers: dist.ProcessGroup) -> list[list]:
     """A row of medians for each. They take turns, so that a disk's moods affect them alike."""
     seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
 
     def timed(name: str, column: str, action: Callable) -> Callable:
-        dist.barrier(observers)
-        start = time.perf_counter()
-        result = action()
-        dist.all_reduce(slowest := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX, observers)
-        seconds[name, column].append(slowest.item())
+        slowest, result = slowest_seconds(action, observers)
+        seconds[name, column].append(slowest)
         return result
 
     for number in range(rounds):
