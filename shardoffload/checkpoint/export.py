@@ -126,10 +126,12 @@ def export_model(model: ShardedModule, directory: Path, arrange: Callable[[Weigh
     for name, parameter in state.parameters.items():
         source = Source(tuple(parameter.tensor.shape), parameter.dtype, partial(gather, name))
         weights |= dict.fromkeys(parameter.names, source)
-    task.step(state.require_values)
+    with task.step():
+        state.require_values()
     with torch.no_grad():
         export = arrange(weights)
-        task.step(follow if ranks.rank else partial(lead, export))
+        with task.step():
+            follow() if ranks.rank else lead(export)
 
 
 def _gather(parameter: Parameter) -> Tensor:

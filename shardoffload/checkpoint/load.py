@@ -42,8 +42,12 @@ def load_checkpoint(path: str | os.PathLike[str], model: ShardedModule, optimize
     model = unwrap_model(model)
     task, load = Task(model.ranks, "load a checkpoint", path), _Load(model, unwrap_optimizers(optimizer))
     with torch.inference_mode(False), torch.no_grad():
-        task.step(load.compare, task.step(load.verify, path))
-        task.step(load.apply)
+        with task.step():
+            found = load.verify(path)
+        with task.step():
+            load.compare(task.share(found))
+        with task.step():
+            load.apply()
     return load.extra
 
 

@@ -19,10 +19,11 @@ from shardoffload.checkpoint import manifest, snapshot
 from shardoffload.checkpoint.contents import Contents, Piece
 from shardoffload.checkpoint.files import Source, write_safetensors
 from shardoffload.checkpoint.state import Optimizers, unwrap_model, unwrap_optimizers
-from shardoffload.checkpoint.task import Outcome, Task, attempt, collector_paused
+from shardoffload.checkpoint.task import Task, collector_paused
 from shardoffload.comm import Ranks
 from shardoffload.errors import CheckpointError
 from shardoffload.sharding import ShardedModule, ShardedParameter
+from shardoffload.sharding.agreement import describe, explain
 
 _log = logging.getLogger("shardoffload")
 
@@ -52,16 +53,22 @@ def save_checkpoint(
     wait_for_save()
     model, folder = unwrap_model(model), Path(path).absolute()
     task, contents = Task(model.ranks, "save a checkpoint", folder), Contents(model)
-    announcements = task.step(contents.collect, unwrap_optimizers(optimizer), extra, frozen)
-    save_id = task.step(lambda: _start(folder) if model.ranks.rank == 0 else None)[0]
+    with task.step():
+        announcement = contents.collect(unwrap_optimizers(optimizer), extra, frozen)
+    announcements = task.share(announcement)
+    with task.step():
+        save_id = _start(folder) if model.ranks.rank == 0 else None
     created = datetime.now(UTC).isoformat(timespec="seconds")
-    described = {"id": save_id, "created": created, **contents.manifest(announcements)}
+    described = {"id": task.share(save_id)[0], "created": created, **contents.manifest(announcements)}
     save = _Save(task, folder, described, contents.tensors, contents.pieces(announcements))
+    tiers = cast(ShardedParameter, next(model.parameters())).shard.tiers
     with save.swept_on_failure():
-        task.step(save.check_folder_is_shared)
-        tiers = cast(ShardedParameter, next(model.parameters())).shard.tiers
-        if all(task.step(lambda: background and snapshot.fits(save.pieces, tiers, model.ranks.on_this_host))):
-            task.step(lambda: save.pieces.update(snapshot.take(save.pieces, tiers)))
+        with task.step():
+            save.check_folder_is_shared()
+            has_room = background and snapshot.fits(save.pieces, tiers, model.ranks.on_this_host)
+        if all(task.share(has_room)):
+            with task.step():
+                save.pieces = snapshot.take(save.pieces, tiers)
             _unfinished.append(_BackgroundSave(save))
         else:
             save.finish(save.write)
@@ -142,7 +149,10 @@ class _Save:
         self.published = True
 
     def finish(self, write: Callable[[], Receipt]) -> None:
-        self.task.step(self.publish, self.task.step(write))
+        with self.task.step():
+            receipt = write()
+        with self.task.step():
+            self.publish(self.task.share(receipt))
 
     @contextmanager
     def swept_on_failure(self) -> Iterator[None]:
@@ -179,21 +189,25 @@ class _BackgroundSave:
 
     def _run(self) -> None:
         save = self._save
-        outcome, self._error = attempt(save.write)
-        self._receipt = outcome.get("result", {})
+        try:
+            self._receipt = save.write()
+        except Exception as error:
+            self._error = error
         try:
             draft = save.path(save.ranks.rank, "draft")
-            draft.write_text(json.dumps(outcome))
+            draft.write_text(json.dumps({"receipt": self._receipt, "failure": self._error and describe(self._error)}))
             draft.replace(save.path(save.ranks.rank, "receipt"))
             if save.ranks.rank == 0 and (outcomes := self._await_outcomes()):
                 with save.swept_on_failure():
-                    save.publish(save.task.results(outcomes))
+                    if reasons := explain([each["failure"] for each in outcomes]):
+                        raise save.task.error(reasons)
+                    save.publish([each["receipt"] for each in outcomes])
         except Exception as error:
             self._error = self._error or error
         if self._error:
             _log.error("The background save to %s failed: %s", save.folder, self._error)
 
-    def _await_outcomes(self) -> list[Outcome] | None:
+    def _await_outcomes(self) -> list[dict[str, Any]] | None:
         paths = [self._save.path(rank, "receipt") for rank in range(self._save.ranks.size)]
         deadline = time.monotonic() + self._save.ranks.sequencer.timeout.total_seconds()
         while not set(paths) <= set(self._save.folder.iterdir()):

@@ -2,17 +2,14 @@
 
 import gc
 import os
-import socket
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from shardoffload.comm import Ranks
-from shardoffload.errors import CheckpointError, RankError
-
-Outcome = dict[str, Any]
+from shardoffload.errors import CheckpointError
+from shardoffload.sharding.agreement import together
 
 
 @dataclass(frozen=True)
@@ -21,30 +18,16 @@ class Task:
     purpose: str
     path: str | os.PathLike[str]
 
-    def step(self, work: Callable[..., Any], *arguments: Any) -> list[Any]:
-        """Runs `work` on each rank, and returns all the results. They must be JSON."""
-        outcome, cause = attempt(work, *arguments)
-        if isinstance(cause, RankError):
-            raise cause
-        return self.results(self.ranks.gather(self.purpose, outcome), cause)
+    def step(self) -> AbstractContextManager[None]:
+        """A block that no rank leaves until all know that it succeeded everywhere."""
+        return together(self.ranks, self.purpose, self.error)
 
-    def results(self, outcomes: list[Outcome], cause: Exception | None = None) -> list[Any]:
-        failed = defaultdict(list)
-        for rank, outcome in enumerate(outcomes):
-            if "error" in outcome:
-                failed[outcome["error"]].append(f"rank {rank} on {outcome['host']}")
-        if failed:
-            reasons = "\n".join(f"{reason} [{', '.join(places)}]" for reason, places in failed.items())
-            raise CheckpointError(f"Could not {self.purpose} ({self.path}). {reasons}") from cause
-        return [outcome["result"] for outcome in outcomes]
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's JSON value."""
+        return self.ranks.gather(self.purpose, value)
 
-
-def attempt(work: Callable[..., Any], *arguments: Any) -> tuple[Outcome, Exception | None]:
-    try:
-        return {"result": work(*arguments)}, None
-    except Exception as error:
-        reason = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
-        return {"error": reason, "host": socket.gethostname()}, error
+    def error(self, reasons: str) -> CheckpointError:
+        return CheckpointError(f"Could not {self.purpose} ({self.path}). {reasons}")
 
 
 @contextmanager

@@ -114,7 +114,8 @@ class ShardedOffloadStrategy(DDPStrategy):
         if "://" in str(filepath) or storage_options is not None:
             raise CheckpointError(f"Cannot save to {filepath}. Use a folder on a file system that all ranks share.")
         pickled = io.BytesIO()  # Hyperparameters and callbacks' states may be any object.
-        Task(self.sharded_model.ranks, "save a checkpoint", filepath).step(torch.save, checkpoint, pickled)
+        with Task(self.sharded_model.ranks, "save a checkpoint", filepath).step():
+            torch.save(checkpoint, pickled)
         extra = torch.frombuffer(pickled.getbuffer(), dtype=torch.uint8) if self.is_global_zero else None
         save_checkpoint(
             filepath, self.sharded_model, self.optimizers if "optimizer_states" in checkpoint else [], extra

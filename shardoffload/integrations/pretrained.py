@@ -46,15 +46,12 @@ def load_sharded(
             module = prepared
     on_disk = _set_deferred_aside(module)
     model = wrap(module)
-
-    def read_own_ranges() -> None:
+    with Task(model.ranks, "load pretrained weights", name_or_path).step():
         for name, weight in on_disk.items():
             parameter: Any = module.get_parameter(name)
             parameter.write_local(weight.read_range(parameter.span) if parameter.span else torch.empty(0))
             return_freed_memory()
             model.ranks.report_progress()
-
-    Task(model.ranks, "load pretrained weights", name_or_path).step(read_own_ranges)
     return model
 
 

@@ -1,30 +1,54 @@
-"""Checks, before anything is changed, that the model can be sharded and that all ranks brought the same."""
+"""How ranks fail together, and the checks that a model can be sharded and that all ranks brought the same."""
 
 import hashlib
-from collections.abc import Callable
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
 from shardoffload.comm import Ranks
-from shardoffload.errors import RankError
+from shardoffload.errors import CheckpointError, RankError
 from shardoffload.plan import Layout
 from shardoffload.sharding.parameter import ShardedParameter
 
-T = TypeVar("T")
+Failure = dict[str, str] | None  # an error as other ranks hear of it
 
 
-def together(ranks: Ranks, purpose: str, work: Callable[[], T]) -> T:
-    """Does some local work, and raises on every rank if it raised on any."""
+@contextmanager
+def together(ranks: Ranks, purpose: str, make_error: Callable[[str], Exception] | None = None) -> Iterator[None]:
+    """If the block raises on any rank, all ranks raise what `make_error` makes of the reasons.
+
+    Without it, a rank that failed raises its own error, and the others `RankError`.
+    """
     try:
-        result = work()
-    except Exception as error:
-        ranks.meet(purpose, f"Rank {ranks.rank} could not {purpose}: {error!r}", _first)
+        yield
+    except RankError:  # Every rank has heard of it already.
         raise
-    if failure := ranks.meet(purpose, None, _first):
-        raise RankError(failure)
-    return result
+    except Exception as error:
+        reasons = explain(ranks.gather(purpose, describe(error)))
+        if make_error:
+            raise make_error(reasons) from error
+        raise
+    if reasons := explain(ranks.gather(purpose, None)):
+        raise make_error(reasons) if make_error else RankError(f"Another rank could not {purpose}. {reasons}")
+
+
+def describe(error: Exception) -> Failure:
+    reason = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+    return {"reason": reason, "host": socket.gethostname()}
+
+
+def explain(failures: list[Failure]) -> str:
+    """A line for each reason, with the ranks that gave it. Empty if no rank failed."""
+    places = defaultdict(list)
+    for rank, failure in enumerate(failures):
+        if failure:
+            places[failure["reason"]].append(f"rank {rank} on {failure['host']}")
+    return "\n".join(f"{reason} [{', '.join(where)}]" for reason, where in places.items())
 
 
 def require_shardable(module: nn.Module) -> None:
@@ -71,7 +95,3 @@ def require_same(ranks: Ranks, module: nn.Module, layout: Layout, options: dict[
             f"The ranks are wrapping different things: rank 0 has {first} where rank {other} has {second}. "
             "Build the same model, with the same options, on every rank."
         )
-
-
-def _first(mine: str | None, theirs: str | None) -> str | None:
-    return mine or theirs

@@ -51,12 +51,10 @@ def shard_model(
         plan, regions = plan_memory(layout, placement, replace(plan.machine, shared_memory=False)), {}
     boxes, shared = regions.pop(_MAILBOXES, None), regions
 
-    def allocate() -> tuple[Tiers, list[Shard]]:
+    with together(ranks, "allocate its shards"):
         tiers, backlog = Tiers(device, plan, placement.disk_path), Backlog(meter, device.near_cores)
         with staying_on(device.near_cores):
-            return tiers, _allocate_shards(layout, plan, shared, ranks, tiers, backlog)
-
-    tiers, shards = together(ranks, "allocate its shards", allocate)
+            shards = _allocate_shards(layout, plan, shared, ranks, tiers, backlog)
     exchange = Exchange(shards, shared, plan, ranks, device, _mailboxes(layout, boxes, ranks, device, tiers), meter)
     keep = [index for index, placed in enumerate(plan.tiers) if placed.keep_gathered]
     offloading = SavedTensorOffloadContext(device=device)

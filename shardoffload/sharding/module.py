@@ -19,7 +19,7 @@ from shardoffload.memory import Device, open_device
 from shardoffload.memory.host import claim_fair_share_of_cores
 from shardoffload.meter import Meter, StepSummary
 from shardoffload.offload import map_tensors, tensors_in
-from shardoffload.plan import ClassesOrNames, Layout, MemoryReport, Placement, automatic_groups, lay_out, master_dtype
+from shardoffload.plan import ClassesOrNames, MemoryReport, Placement, automatic_groups, lay_out, master_dtype
 from shardoffload.sharding.agreement import require_same, require_shardable, together
 from shardoffload.sharding.build import shard_model
 from shardoffload.sharding.clipping import clip
@@ -55,13 +55,11 @@ class ShardedModule(nn.Module):
         group = join_default_group(self.device, timeout) if process_group is None else process_group
         self.ranks = ranks = Ranks(group, self.device, timeout)
 
-        def plan_layout() -> Layout:
+        with together(ranks, "wrap its model"):
             require_shardable(module)
             _require_valid(compute_dtype, placement, shard_size, ranks.size)
             groups = automatic_groups(module, no_split_module_classes)
-            return lay_out(module, groups, compute_dtype, shard_size or ranks.size)
-
-        self.layout = together(ranks, "wrap its model", plan_layout)
+            self.layout = lay_out(module, groups, compute_dtype, shard_size or ranks.size)
         options = {
             "device": (self.device.type, self._device.accelerator),
             "compute_dtype": compute_dtype,
