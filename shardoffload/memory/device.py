@@ -54,8 +54,7 @@ class Device:
 
     def __init__(self) -> None:
         self.host_pool = Pool(self.pin)
-        self.buffer_peak = 0  # bytes of an accelerator's passing buffers
-        self._buffers: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.buffer_peak = self._buffer_bytes = 0  # of an accelerator's passing buffers
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         """A flat tensor on the device, with a storage of its own."""
@@ -65,8 +64,8 @@ class Device:
         """Allocates a passing buffer."""
         buffer = self.allocate(numel, dtype)
         if self.accelerator:
-            self._buffers.add(buffer.untyped_storage())
-            self.buffer_peak = max(self.buffer_peak, sum(each.nbytes() for each in self._buffers))
+            self._count_buffer(buffer.nbytes)
+            weakref.finalize(buffer.untyped_storage(), self._count_buffer, -buffer.nbytes).atexit = False
         return buffer
 
     def lane(self) -> Lane:
@@ -74,3 +73,7 @@ class Device:
 
     def synchronize(self) -> None:
         """The host stops until compute is idle."""
+
+    def _count_buffer(self, nbytes: int) -> None:
+        self._buffer_bytes += nbytes
+        self.buffer_peak = max(self.buffer_peak, self._buffer_bytes)

@@ -1,6 +1,5 @@
 """This rank's share of the host's memory and cores."""
 
-import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,6 +7,8 @@ from pathlib import Path
 
 import psutil
 import torch
+
+from shardoffload.memory.linux import libc
 
 HEADROOM = 0.1  # of what is available, left to activations, data loaders and the system
 _CGROUP = Path("/sys/fs/cgroup")
@@ -87,4 +88,4 @@ def staying_on(cores: frozenset[int]) -> Iterator[None]:
 def return_freed_memory() -> None:
     """glibc keeps what a model's original weights occupied unless it is asked to give it back."""
     with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+        libc.malloc_trim(0)

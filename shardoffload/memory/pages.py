@@ -5,16 +5,15 @@ import mmap
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardoffload.memory.linux import MADV_WIPEONFORK, advise
+
 # Called with fresh pages before their first use. What it returns is called before they are unmapped.
 Pin = Callable[[Tensor], Callable[[], None]]
-
-_MADV_WIPEONFORK = 18
 
 
 def anonymous_pages(nbytes: int, inherited: bool = True) -> mmap.mmap:
@@ -23,11 +22,9 @@ def anonymous_pages(nbytes: int, inherited: bool = True) -> mmap.mmap:
     If a forked process, such as a data loader's worker, inherits them, the next write to them makes a copy.
     """
     pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):  # Huge pages only save faults, and not every kernel has them.
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    advise(pages, mmap.MADV_HUGEPAGE)
     if not inherited:
-        with suppress(OSError):
-            pages.madvise(_MADV_WIPEONFORK)
+        advise(pages, MADV_WIPEONFORK)
     return pages
 
 

@@ -63,14 +63,14 @@ class DiskSlab(Slab):
         blocks = self._extent.blocks_over(*(at * self.dtype.itemsize for at in part.indices(self._numel)[:2]))
         for block in blocks:
             block.users.add(tensor.untyped_storage())
-        self._scratch.use(blocks, reading)
+        self._scratch.window.use(blocks, reading)
         return tensor[part]
 
     def read(self, part: slice = _ALL) -> Tensor:
         return self.open(part, reading=True)
 
     def discard(self) -> None:
-        self._scratch.discard(self._extent)
+        self._scratch.window.discard(self._extent.blocks)
 
 
 class Tiers:
@@ -87,7 +87,7 @@ class Tiers:
 
     def held(self) -> Bytes:
         """Passing buffers count at their peak."""
-        passing = self._device.host_pool.nbytes + (self._scratch.peak if self._scratch else 0)
+        passing = self._device.host_pool.nbytes + (self._scratch.window.peak if self._scratch else 0)
         return self._charged + Counter({("cpu", "buffers"): passing, ("device", "buffers"): self._device.buffer_peak})
 
     def allocate(self, tier: Tier, kind: Kind, numel: int, dtype: torch.dtype, pin: bool = False) -> Slab:

@@ -8,7 +8,8 @@ from humanfriendly import format_size
 from shardoffload.errors import MemoryBudgetError
 from shardoffload.plan import costs
 from shardoffload.plan.costs import BucketTiers, Bytes, Machine, total
-from shardoffload.plan.layout import Layout
+from shardoffload.plan.layout import BucketLayout, Layout
+from shardoffload.plan.ledger import Ledger
 from shardoffload.plan.placement import Placement, Tier, size_text
 
 ACTIVATION_SHARE = 0.3  # of `device_memory`, unless `activation_memory` says otherwise
@@ -40,22 +41,30 @@ def plan_memory(layout: Layout, placement: Placement, machine: Machine) -> Memor
     window = 0 if placement.disk_path is None else costs.disk_window(layout, machine)
 
     # Whether micro-batches will add up is known only once they do, so a budget is filled as if they will.
-    foreseen = replace(machine, accumulates=True)
+    foreseen = Ledger(layout, tiers, replace(machine, accumulates=True))
     if machine.accelerator and placement.device_memory:
-        _promote(layout, tiers, foreseen, limits["device"])
+        _promote(foreseen, limits["device"])
     if window:
-        _spill(layout, tiers, foreseen, limits["cpu"] - window)
+        _spill(foreseen, limits["cpu"] - window)
 
-    planned = costs.all_bytes(layout, tiers, machine)
+    ledger = Ledger(layout, foreseen.tiers, machine)
+    planned = ledger.held()
     planned["cpu", "buffers"] += min(window, total(planned, "disk"))
     for tier, limit in limits.items():
         if total(planned, tier) > limit:
             held_back = reserve if tier == "device" or not machine.accelerator else 0
             raise MemoryBudgetError(_does_not_fit(tier, total(planned, tier), limit, held_back, placement, machine))
-    pool, traffic = costs.pool_bytes(layout, tiers, machine), costs.traffic(layout, tiers, machine)
-    disk_space = total(costs.all_bytes(layout, tiers, foreseen), "disk")
-    relay_tile = costs.relay_tile_bytes(layout, tiers, machine)
-    return MemoryPlan(machine, tuple(tiers), +planned, limits, pool, window, disk_space, relay_tile, traffic)
+    return MemoryPlan(
+        machine=machine,
+        tiers=tuple(ledger.tiers),
+        planned=+planned,
+        limits=limits,
+        pool=ledger.buffers.pool,
+        disk_window=window,
+        disk_space=foreseen.total("disk"),
+        relay_tile=ledger.buffers.relay_tile,
+        traffic=costs.traffic(layout, ledger.tiers, machine),
+    )
 
 
 def _streams_updates(placement: Placement, machine: Machine) -> bool:
@@ -77,29 +86,32 @@ def _limits(placement: Placement, machine: Machine) -> tuple[dict[Tier, int], in
     return limits, reserve
 
 
-def _promote(layout: Layout, tiers: list[BucketTiers], machine: Machine, limit: int) -> None:
+def _promote(ledger: Ledger, limit: int) -> None:
     """Fills the device, first with whole buckets' state, then with weights kept for backward."""
 
-    def move_if_it_fits(index: int, placed: BucketTiers) -> None:
-        before, tiers[index] = tiers[index], placed
-        if total(costs.all_bytes(layout, tiers, machine), "device") > limit:
-            tiers[index] = before
+    def move_if_it_fits(bucket: BucketLayout, placed: BucketTiers) -> None:
+        before = ledger.tiers[bucket.index]
+        ledger.move(bucket, placed)
+        if ledger.total("device") > limit:
+            ledger.move(bucket, before)
 
-    for bucket in layout.buckets:  # The first buckets' updates have the least time to hide in.
-        move_if_it_fits(bucket.index, BucketTiers("device", "device", "device"))
-    for bucket in reversed(layout.buckets):
-        if costs.gathers(layout, bucket, tiers[bucket.index], machine) > 1:
-            move_if_it_fits(bucket.index, replace(tiers[bucket.index], keep_gathered=True))
+    for bucket in ledger.layout.buckets:  # The first buckets' updates have the least time to hide in.
+        move_if_it_fits(bucket, BucketTiers("device", "device", "device"))
+    for bucket in reversed(ledger.layout.buckets):
+        placed = ledger.tiers[bucket.index]
+        if costs.gathers(ledger.layout, bucket, placed, ledger.machine) > 1:
+            move_if_it_fits(bucket, replace(placed, keep_gathered=True))
 
 
-def _spill(layout: Layout, tiers: list[BucketTiers], machine: Machine, limit: int) -> None:
+def _spill(ledger: Ledger, limit: int) -> None:
     """Moves state to disk until the rest fits, starting with what is touched least often."""
     for field in ("optimizer", "grads", "params"):
-        for bucket in reversed(layout.buckets):
-            if getattr(tiers[bucket.index], field) == "cpu" and (bucket.trainable or field == "params"):
-                if total(costs.all_bytes(layout, tiers, machine), "cpu") <= limit:
+        for bucket in reversed(ledger.layout.buckets):
+            placed = ledger.tiers[bucket.index]
+            if getattr(placed, field) == "cpu" and (bucket.trainable or field == "params"):
+                if ledger.total("cpu") <= limit:
                     return
-                tiers[bucket.index] = replace(tiers[bucket.index], **{field: "disk"})  # type: ignore[arg-type]
+                ledger.move(bucket, replace(placed, **{field: "disk"}))  # type: ignore[arg-type]
 
 
 def _does_not_fit(tier: Tier, needed: int, limit: int, reserve: int, placement: Placement, machine: Machine) -> str:

@@ -1,4 +1,4 @@
-"""What one rank holds and moves, once every bucket has its tiers."""
+"""What a bucket costs on given tiers, in bytes held and bytes moved."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -78,24 +78,6 @@ def gradient_dtype(bucket: BucketLayout, machine: Machine) -> torch.dtype:
 # Memory
 
 
-def all_bytes(layout: Layout, tiers: Sequence[BucketTiers], machine: Machine) -> Bytes:
-    """Everything but the disk's window."""
-    held: Bytes = Counter()
-    for bucket, placed in zip(layout.buckets, tiers, strict=True):
-        held.update(state_bytes(bucket, placed, machine))
-    held["cpu", "buffers"] = pool_bytes(layout, tiers, machine)
-    if not machine.accelerator:
-        held["cpu", "buffers"] += all_mailbox_bytes(layout)
-        return held
-    held["device", "buffers"] = _device_buffers(layout, tiers, machine)
-    held["device", "buffers"] += RELAY_LANES * RELAY_TENSORS * relay_tile_bytes(layout, tiers, machine)
-    widening: Bytes = Counter()  # A gradient is held twice while it is widened.
-    for bucket in layout.buckets:
-        if bucket.trainable and gradient_dtype(bucket, machine) != bucket.compute_dtype:
-            widening |= Counter({(tiers[bucket.index].grads, "buffers"): _shard_bytes(bucket)})
-    return held + widening
-
-
 def state_bytes(bucket: BucketLayout, placed: BucketTiers, machine: Machine) -> Bytes:
     held: Bytes = Counter({(placed.params, "params"): bucket.shard_size * resting_dtype(bucket).itemsize})
     if bucket.trainable:
@@ -106,44 +88,16 @@ def state_bytes(bucket: BucketLayout, placed: BucketTiers, machine: Machine) -> 
     return held
 
 
-def pool_bytes(layout: Layout, tiers: Sequence[BucketTiers], machine: Machine) -> int:
-    """The host's passing buffers. A CPU gathers into them, and an accelerator's copies are staged in them."""
-    pairs = list(zip(layout.buckets, tiers, strict=True))
-    if not machine.accelerator:
-        gathered: Counter[tuple[str, ...]] = Counter()
-        for bucket, placed in pairs:
-            gathered[() if bucket.tied else bucket.units] += _gathered_bytes(bucket, placed, machine)
-        return gathered.pop((), 0) + _two_largest(list(gathered.values()))
-    coming, going = [], []
-    for bucket, placed in pairs:
-        if placed.params == "disk" or (placed.params == "cpu" and resting_dtype(bucket) != bucket.compute_dtype):
-            coming.append(_whole_bytes(bucket) if placed.shared(machine) else _shard_bytes(bucket))
-        if bucket.trainable and (placed.grads == "disk" or (placed.grads == "cpu" and machine.accumulates)):
-            going.append(_shard_bytes(bucket))
-    return _two_largest(coming) + _two_largest(going)
+def shard_bytes(bucket: BucketLayout) -> int:
+    return bucket.shard_size * bucket.compute_dtype.itemsize
 
 
-def _device_buffers(layout: Layout, tiers: Sequence[BucketTiers], machine: Machine) -> int:
-    """The peak over a forward and a backward that visit the units in the model's order."""
-    kept = tied = 0
-    forward, backward, gradients = ({each.units: 0 for each in layout.buckets} for _ in range(3))
-    for bucket, placed in zip(layout.buckets, tiers, strict=True):
-        gathered = _gathered_bytes(bucket, placed, machine)
-        gradients[bucket.units] += _whole_bytes(bucket) * bucket.trainable
-        if placed.keep_gathered:
-            kept += gathered
-        elif bucket.tied:
-            tied += gathered
-        else:
-            forward[bucket.units] += gathered
-            backward[bucket.units] += gathered * bucket.read_in_backward
-    ahead, again, leaving = ([0, *each.values(), 0] for each in (forward, backward, gradients))
-    peak = 0
-    for at in range(1, len(ahead) - 1):
-        # A unit computes beside its prefetched neighbour, and packs its gradient while the last one leaves.
-        in_backward = again[at] + (again[at - 1] if again[at] else again[at + 1]) + leaving[at] + leaving[at + 1]
-        peak = max(peak, tied + ahead[at] + ahead[at + 1], in_backward)
-    return kept + peak
+def whole_bytes(bucket: BucketLayout) -> int:
+    return bucket.size * bucket.compute_dtype.itemsize
+
+
+def gathered_bytes(bucket: BucketLayout, placed: BucketTiers, machine: Machine) -> int:
+    return 0 if placed.in_place(bucket, machine) else whole_bytes(bucket)
 
 
 def disk_window(layout: Layout, machine: Machine) -> int:
@@ -158,18 +112,12 @@ def disk_window(layout: Layout, machine: Machine) -> int:
 
 
 def mailbox_bytes(layout: Layout) -> int:
-    return min(MAILBOX_BYTES, max(map(_shard_bytes, layout.buckets)))
+    return min(MAILBOX_BYTES, max(map(shard_bytes, layout.buckets)))
 
 
 def all_mailbox_bytes(layout: Layout) -> int:
     """A rank has two boxes for each of its peers."""
     return 2 * (layout.buckets[0].shards - 1) * mailbox_bytes(layout)
-
-
-def relay_tile_bytes(layout: Layout, tiers: Sequence[BucketTiers], machine: Machine) -> int:
-    relayed = [each for each in layout.buckets if machine.streams_updates and tiers[each.index].off_device]
-    sizes = [each.shard_size * master_dtype(each.dtype).itemsize for each in relayed if each.trainable]
-    return min(RELAY_TILE_BYTES, max(sizes, default=0))
 
 
 # Traffic
@@ -185,26 +133,10 @@ def traffic(layout: Layout, tiers: Sequence[BucketTiers], machine: Machine) -> d
     """The bytes of one forward and backward."""
     moved = dict.fromkeys(("sent", "to_device", "to_host"), 0)
     for bucket, placed in zip(layout.buckets, tiers, strict=True):
-        shard, times = _shard_bytes(bucket), gathers(layout, bucket, placed, machine)
+        shard, times = shard_bytes(bucket), gathers(layout, bucket, placed, machine)
         moved["sent"] += (times * (not placed.shared(machine)) + bucket.trainable) * shard * (bucket.shards - 1)
         if machine.accelerator and placed.params != "device":
             moved["to_device"] += times * shard * (bucket.shards if placed.shared(machine) else 1)
         if machine.accelerator and placed.grads != "device":
             moved["to_host"] += bucket.trainable * shard
     return moved
-
-
-def _shard_bytes(bucket: BucketLayout) -> int:
-    return bucket.shard_size * bucket.compute_dtype.itemsize
-
-
-def _whole_bytes(bucket: BucketLayout) -> int:
-    return bucket.size * bucket.compute_dtype.itemsize
-
-
-def _gathered_bytes(bucket: BucketLayout, placed: BucketTiers, machine: Machine) -> int:
-    return 0 if placed.in_place(bucket, machine) else _whole_bytes(bucket)
-
-
-def _two_largest(sizes: list[int]) -> int:
-    return sum(sorted(sizes)[-2:])

@@ -59,9 +59,9 @@ def test_the_next_slab_is_read_before_it_is_asked_for(tmp_path):
     scratch, slabs = slabs_of(tmp_path, 8, 2 * MIB, window=8 * MIB)
     for slab in [*slabs, *slabs[:2]]:
         slab.read().fill_(1)
-    scratch._thread.submit(int).result()
+    scratch.window._thread.submit(int).result()
     faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
-    assert slabs[2]._extent.blocks[0] in scratch._resident
+    assert slabs[2]._extent.blocks[0] in scratch.window._resident
     assert slabs[2].open().all()
     assert resource.getrusage(resource.RUSAGE_THREAD).ru_majflt == faults
 

@@ -1,0 +1,17 @@
+"""The calls and flags of Linux that Python lacks."""
+
+import ctypes
+import mmap
+from contextlib import suppress
+
+libc = ctypes.CDLL(None)  # Unlike `mmap`'s methods, its calls let go of the interpreter's lock.
+
+MADV_WIPEONFORK, MADV_POPULATE_READ = 18, 22
+FALLOC_FL_ZERO_RANGE = 16
+START_WRITING, FINISH_WRITING = 2, 7  # sync_file_range's flags
+
+
+def advise(pages: mmap.mmap, advice: int, *start_and_length: int) -> None:
+    """For advice that only saves time or memory, and that not every kernel takes."""
+    with suppress(OSError):
+        pages.madvise(advice, *start_and_length)

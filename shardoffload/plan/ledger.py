@@ -1,0 +1,155 @@
+"""What one rank holds, kept up to date as buckets change tiers, so that trying a move needs no recount."""
+
+from bisect import bisect_left, insort
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+
+from shardoffload.plan import costs
+from shardoffload.plan.costs import BucketTiers, Bytes, Machine
+from shardoffload.plan.layout import BucketLayout, Layout, master_dtype
+from shardoffload.plan.placement import Tier
+
+
+class Ledger:
+    def __init__(self, layout: Layout, tiers: Sequence[BucketTiers], machine: Machine) -> None:
+        self.layout, self.tiers, self.machine = layout, list(tiers), machine
+        self.buffers = (_AcceleratorBuffers if machine.accelerator else _CpuBuffers)(layout, machine)
+        self._state: Bytes = Counter()
+        for bucket in layout.buckets:
+            self._count(bucket, +1)
+
+    def move(self, bucket: BucketLayout, placed: BucketTiers) -> None:
+        self._count(bucket, -1)
+        self.tiers[bucket.index] = placed
+        self._count(bucket, +1)
+
+    def held(self) -> Bytes:
+        """Everything but the disk's window."""
+        return self._state + self.buffers.held()
+
+    def total(self, tier: Tier) -> int:
+        return costs.total(self.held(), tier)
+
+    def _count(self, bucket: BucketLayout, sign: int) -> None:
+        placed = self.tiers[bucket.index]
+        for key, nbytes in costs.state_bytes(bucket, placed, self.machine).items():
+            self._state[key] += sign * nbytes
+        self.buffers.count(bucket, placed, sign)
+
+
+class _CpuBuffers:
+    """A CPU gathers two units at a time into its pool, beside the tied weights."""
+
+    relay_tile = 0
+
+    def __init__(self, layout: Layout, machine: Machine) -> None:
+        self._machine, self._mailboxes = machine, costs.all_mailbox_bytes(layout)
+        self._tied, self._by_units = 0, _Sizes()
+
+    def count(self, bucket: BucketLayout, placed: BucketTiers, sign: int) -> None:
+        gathered = sign * costs.gathered_bytes(bucket, placed, self._machine)
+        if bucket.tied:
+            self._tied += gathered
+        else:
+            self._by_units[bucket.units] += gathered
+
+    @property
+    def pool(self) -> int:
+        return self._tied + self._by_units.largest(2)
+
+    def held(self) -> Bytes:
+        return Counter({("cpu", "buffers"): self.pool + self._mailboxes})
+
+
+class _AcceleratorBuffers:
+    """Those on the device, and the host's pool, which stages two copies each way."""
+
+    def __init__(self, layout: Layout, machine: Machine) -> None:
+        self._machine, self._passes = machine, _Passes(layout, machine)
+        self._coming, self._going, self._relayed = _Sizes(), _Sizes(), _Sizes()
+        self._widened: dict[Tier, _Sizes] = defaultdict(_Sizes)  # A gradient is held twice while it is widened.
+
+    def count(self, bucket: BucketLayout, placed: BucketTiers, sign: int) -> None:
+        machine, shard = self._machine, sign * costs.shard_bytes(bucket)
+        self._passes.count(bucket, placed, sign)
+        if placed.params == "disk" or (placed.params == "cpu" and costs.resting_dtype(bucket) != bucket.compute_dtype):
+            self._coming[bucket.index] += shard * bucket.shards if placed.shared(machine) else shard
+        if not bucket.trainable:
+            return
+        if placed.grads == "disk" or (placed.grads == "cpu" and machine.accumulates):
+            self._going[bucket.index] += shard
+        if machine.streams_updates and placed.off_device:
+            self._relayed[bucket.index] += sign * bucket.shard_size * master_dtype(bucket.dtype).itemsize
+        if costs.gradient_dtype(bucket, machine) != bucket.compute_dtype:
+            self._widened[placed.grads][bucket.index] += shard
+
+    @property
+    def pool(self) -> int:
+        return self._coming.largest(2) + self._going.largest(2)
+
+    @property
+    def relay_tile(self) -> int:
+        return min(costs.RELAY_TILE_BYTES, self._relayed.largest())
+
+    def held(self) -> Bytes:
+        held: Bytes = Counter({(tier, "buffers"): sizes.largest() for tier, sizes in self._widened.items()})
+        held["cpu", "buffers"] += self.pool
+        held["device", "buffers"] += self._passes.peak() + costs.RELAY_LANES * costs.RELAY_TENSORS * self.relay_tile
+        return held
+
+
+class _Passes:
+    """Whole weights and gradients on the device, over a forward and a backward that stop at each unit in order."""
+
+    def __init__(self, layout: Layout, machine: Machine) -> None:
+        self._machine = machine
+        self._stops = {units: at for at, units in enumerate(dict.fromkeys(each.units for each in layout.buckets))}
+        self._kept = self._tied = 0
+        # By stop: its own bytes, and all that are there while it computes.
+        self._weights, self._weights_again, self._gradients = Counter[int](), Counter[int](), Counter[int]()
+        self._in_forward, self._in_backward = _Sizes(), _Sizes()
+
+    def count(self, bucket: BucketLayout, placed: BucketTiers, sign: int) -> None:
+        stop, gathered = self._stops[bucket.units], sign * costs.gathered_bytes(bucket, placed, self._machine)
+        if bucket.trainable:
+            self._gradients[stop] += sign * costs.whole_bytes(bucket)
+        if placed.keep_gathered:
+            self._kept += gathered
+        elif bucket.tied:
+            self._tied += gathered
+        else:
+            self._weights[stop] += gathered
+            self._weights_again[stop] += gathered * bucket.read_in_backward
+        for near in (stop - 1, stop, stop + 1):
+            self._add_up(near)
+
+    def peak(self) -> int:
+        return self._kept + max(self._tied + self._in_forward.largest(), self._in_backward.largest())
+
+    def _add_up(self, stop: int) -> None:
+        """A unit computes beside its prefetched neighbour, and packs its gradient while the last one leaves."""
+        again, gradients = self._weights_again, self._gradients
+        neighbour = stop - 1 if again[stop] else stop + 1
+        self._in_forward[stop] = self._weights[stop] + self._weights[stop + 1]
+        self._in_backward[stop] = again[stop] + again[neighbour] + gradients[stop] + gradients[stop + 1]
+
+
+class _Sizes:
+    """Sizes by key, zero at first, and also kept in order."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[Hashable, int] = {}
+        self._ascending: list[int] = []
+
+    def __getitem__(self, key: Hashable) -> int:
+        return self._by_key.get(key, 0)
+
+    def __setitem__(self, key: Hashable, size: int) -> None:
+        if key in self._by_key:
+            del self._ascending[bisect_left(self._ascending, self._by_key[key])]
+        self._by_key[key] = size
+        insort(self._ascending, size)
+
+    def largest(self, count: int = 1) -> int:
+        """Their sum, if several."""
+        return sum(self._ascending[-count:])
