@@ -1,24 +1,25 @@
-"""Whole weights in ordinary safetensors files, with one tensor in memory at a time."""
+"""Whole weights in ordinary safetensors files, with one tensor, or a few small ones, in memory at a time."""
 
 import json
 import re
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardoffload.checkpoint.files import DTYPES, Source, make_folder, sync, write_safetensors
 from shardoffload.checkpoint.reader import Checkpoint
-from shardoffload.checkpoint.state import ModelState, Parameter
+from shardoffload.checkpoint.state import ModelState
 from shardoffload.checkpoint.task import Task
 from shardoffload.errors import CheckpointError
 from shardoffload.memory.host import return_freed_memory
 from shardoffload.sharding import ShardedModule
+from shardoffload.sharding.summon import copies_on_first_rank, gathering_batches
 
 MAX_FILE_BYTES = 5 * 10**9
 WEIGHTS = "model.safetensors"
@@ -100,44 +101,51 @@ def _move_in(files: list[Path], staging: Path, directory: Path) -> None:
 
 
 def export_model(model: ShardedModule, directory: Path, arrange: Callable[[Weights], Export]) -> None:
-    """Rank 0 writes, and calls for each weight as it comes to it. The others help to gather until told."""
-    ranks, state = model.ranks, ModelState(model)
-    task = Task(ranks, "export the model", directory)
-    latest: dict[str, Tensor] = {}  # A fused weight may be written as many slices.
-
-    def gather(name: str) -> Tensor:
-        if name not in latest:
-            latest.clear()
-            ranks.gather(task.purpose, name)
-            latest[name] = _gather(state.parameters[name])
-        return latest[name]
-
-    def lead(export: Export) -> None:
-        try:
-            export.write(directory)
-        finally:
-            ranks.gather(task.purpose, None)
-
-    def follow() -> None:
-        while (name := ranks.gather(task.purpose, None)[0]) is not None:
-            _gather(state.parameters[name])
-
-    weights = {key: Source.of(value) for key, value in state.buffers.items() if isinstance(value, Tensor)}
-    for name, parameter in state.parameters.items():
-        source = Source(tuple(parameter.tensor.shape), parameter.dtype, partial(gather, name))
-        weights |= dict.fromkeys(parameter.names, source)
+    task, state = Task(model.ranks, "export the model", directory), ModelState(model)
     with task.step():
         state.require_values()
-    with torch.no_grad():
-        export = arrange(weights)
-        with task.step():
-            follow() if ranks.rank else lead(export)
+    gathering = _Gathering(task, state)
+    with task.step(), torch.no_grad():
+        if model.ranks.rank:
+            gathering.serve()
+        else:
+            with closing(gathering):
+                arrange(gathering.weights()).write(directory)
 
 
-def _gather(parameter: Parameter) -> Tensor:
-    return_freed_memory()  # Holes left by earlier tensors could otherwise add up to the whole model.
-    shard: Any = parameter.tensor.detach().to(parameter.dtype)  # Casting first makes the whole smaller.
-    return shard.whole().cpu()
+class _Gathering:
+    """Rank 0 calls for each batch of weights as it comes to it. The other ranks serve it until it closes."""
+
+    def __init__(self, task: Task, state: ModelState) -> None:
+        self._task, self._state = task, state
+        self._batches = gathering_batches(each.tensor for each in state.parameters.values())
+        self._latest: dict[int, list[Tensor]] = {}  # It also serves a fused weight that is written as many slices.
+
+    def weights(self) -> Weights:
+        places = {each: (number, at) for number, batch in enumerate(self._batches) for at, each in enumerate(batch)}
+        weights = {key: Source.of(value) for key, value in self._state.buffers.items() if isinstance(value, Tensor)}
+        for parameter in self._state.parameters.values():
+            source = Source(parameter.shape, parameter.dtype, partial(self._read, *places[parameter.tensor]))
+            weights |= dict.fromkeys(parameter.names, source)
+        return weights
+
+    def serve(self) -> None:
+        while (number := self._task.share(None)[0]) is not None:
+            self._gather(number)
+
+    def close(self) -> None:
+        self._task.share(None)
+
+    def _read(self, number: int, position: int) -> Tensor:
+        if number not in self._latest:
+            self._latest.clear()
+            self._task.share(number)
+            self._latest[number] = self._gather(number)
+        return self._latest[number][position]
+
+    def _gather(self, number: int) -> list[Tensor]:
+        return_freed_memory()  # Holes left by earlier tensors could otherwise add up to the whole model.
+        return copies_on_first_rank(self._batches[number])
 
 
 def saved_weights(checkpoint: Checkpoint) -> Weights:

@@ -17,13 +17,13 @@ from shardoffload.checkpoint.state import (
     fingerprint,
     fingerprint_share,
     set_random_state,
+    state_to_fill,
     unwrap_model,
     unwrap_optimizers,
 )
 from shardoffload.checkpoint.task import Task, collector_paused
 from shardoffload.checkpoint.values import decode
 from shardoffload.errors import CheckpointError
-from shardoffload.optim import AdamW
 from shardoffload.sharding import ShardedModule, ShardedTensor
 
 # These choose how an optimizer runs on this machine, not what it computes.
@@ -139,7 +139,8 @@ class _Load:
         for members, current, group in zip(groups, optimizer.param_groups, saved["groups"], strict=True):
             _require_same("parameters in an optimizer's group", group["parameters"], members)
             local = {option: current[option] for option in _LOCAL_OPTIONS if option in current}
-            indices = list(range(len(parameters), len(parameters) + len(members)))
+            # torch searches these for every tensor, which in a list would take quadratic time.
+            indices = range(len(parameters), len(parameters) + len(members))
             options = current | decode(group["options"], checkpoint.read) | local
             packed["param_groups"].append(options | {"params": indices})
             parameters |= members
@@ -169,14 +170,12 @@ class _Load:
         return plain.get(key, parameter)
 
     def _read_state(self, optimizer: Optimizer, parameter: Tensor, node: Any, plain: dict[str, Tensor]) -> Any:
-        # Tensors that exist are refilled: they are on the right tier, and a second copy may not fit.
-        present = optimizer.init_state(parameter) if isinstance(optimizer, AdamW) else optimizer.state[parameter]
+        room_for = state_to_fill(optimizer, parameter)
 
         def fetch(name: str, key: str) -> Tensor:
             if key in plain:
                 return plain[key].clone()  # Equal tensors share a key.
-            existing = present.get(name)
-            return self._fill(existing if isinstance(existing, ShardedTensor) else torch.zeros_like(parameter), key)
+            return self._fill(room_for(name), key)
 
         return {name: decode(value, partial(fetch, name)) for name, value in node["dict"]}
 

@@ -3,7 +3,7 @@
 import json
 import random
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardoffload.errors import CheckpointError
-from shardoffload.sharding import ShardedModule, ShardedParameter
+from shardoffload.optim import AdamW
+from shardoffload.sharding import ShardedModule, ShardedParameter, ShardedTensor
 from shardoffload.sharding.module import original_name
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
@@ -25,6 +26,7 @@ _FINGERPRINT_BLOCK = 2**16
 class Parameter:
     tensor: ShardedParameter
     names: tuple[str, ...]  # several if it is tied
+    shape: tuple[int, ...]
     dtype: torch.dtype  # as the model had it before wrapping
 
 
@@ -48,7 +50,7 @@ class ModelState:
                 if not isinstance(tensor := tensors.get(names[0]), ShardedParameter):
                     raise CheckpointError(f"{names[0]} is not sharded now. Leave summon_full_params() first.")
                 names = tuple(keys[id(tensor)]) or names
-                self.parameters[names[0]] = Parameter(tensor, names, bucket.dtype)
+                self.parameters[names[0]] = Parameter(tensor, names, member.shape, bucket.dtype)
 
     def require_values(self) -> None:
         for name, parameter in self.parameters.items():
@@ -90,6 +92,15 @@ def unwrap_optimizers(optimizers: Optimizers) -> list[Optimizer]:
     """A list of the optimizers, without the wrappers that Accelerate and Lightning put on them."""
     listed = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers or ())
     return [getattr(each, "optimizer", each) for each in listed]
+
+
+def state_to_fill(optimizer: Optimizer, parameter: Tensor) -> Callable[[str], Tensor]:
+    """Gives a tensor like the parameter for each name in its state.
+
+    Those that exist are reused: they are on the right tier, and a second copy may not fit.
+    """
+    present = optimizer.init_state(parameter) if isinstance(optimizer, AdamW) else optimizer.state.get(parameter, {})
+    return lambda name: each if isinstance(each := present.get(name), ShardedTensor) else torch.zeros_like(parameter)
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

@@ -17,9 +17,11 @@ from shardoffload.plan import Layout, Machine, MemoryPlan, Placement, plan_memor
 from shardoffload.plan.costs import all_mailbox_bytes, mailbox_bytes, resting_dtype
 from shardoffload.sharding.agreement import together
 from shardoffload.sharding.backlog import Backlog
+from shardoffload.sharding.batches import broadcast_batch, in_batches
 from shardoffload.sharding.deferred import defer_large_gradients
 from shardoffload.sharding.exchange import Exchange
 from shardoffload.sharding.parameter import ShardedParameter
+from shardoffload.sharding.piece import Split
 from shardoffload.sharding.shard import Shard
 
 _log = logging.getLogger("shardoffload")
@@ -138,44 +140,47 @@ def _allocate_shards(
 def _distribute_parameters(
     module: nn.Module, shards: list[Shard], ranks: Ranks, engine: Engine, device: Device
 ) -> None:
-    """One parameter at a time, freeing each as it goes, so that no rank needs more than its shards and one."""
+    """One batch at a time, freeing each as it goes, so that no rank needs more than its shards and one."""
     parameters = dict(module.named_parameters())
     on_meta = set(ranks.meet("load rank 0's weights", [name for name, each in parameters.items() if each.is_meta]))
     for shard in shards:
         shard.parameters = [parameters[member.name] for member in shard.layout.members]
-        for parameter, split in zip(shard.parameters, shard.splits, strict=True):
-            if split.name in on_meta:
-                shard.weights.unfilled.add(split.position)
-            else:
-                values = _from_first_rank(parameter, ranks).view(-1)
-                shard.weights.store(split, values[split.span.start : split.span.stop])
-                del values
-            ShardedParameter.take_over(parameter, shard, split.position, engine, device.torch_device)
+        shard.weights.unfilled.update(split.position for split in shard.splits if split.name in on_meta)
+        for batch in in_batches(shard.splits, lambda split: split.numel * split.bucket.dtype.itemsize):
+            _distribute_values(shard, [split for split in batch if split.name not in on_meta])
+            for split in batch:
+                parameter = shard.parameters[split.position]
+                ShardedParameter.take_over(parameter, shard, split.position, engine, device.torch_device)
             ranks.report_progress()
         if shard.layout.size >= 2**18:  # The holes that large ones leave can add up to the whole model.
             return_freed_memory()
+
+
+def _distribute_values(shard: Shard, splits: list[Split]) -> None:
+    wholes = _from_first_rank([shard.parameters[split.position] for split in splits], shard.ranks)
+    for split, whole in zip(splits, wholes, strict=True):
+        shard.weights.store(split, whole.view(-1)[split.span.start : split.span.stop])
 
 
 def _distribute_buffers(module: nn.Module, ranks: Ranks, device: Device) -> None:
     """Buffers start as rank 0's, live whole on the device, and are each rank's own from then on."""
     buffers = dict(module.named_buffers())
     on_meta = set(ranks.meet("load rank 0's buffers", [name for name, each in buffers.items() if each.is_meta]))
-    moved = {
-        buffer: _from_first_rank(buffer, ranks).to(device.torch_device, copy=True)
-        for name, buffer in buffers.items()
-        if name not in on_meta
-    }
+    present = [buffer for name, buffer in buffers.items() if name not in on_meta]
+    # A sparse buffer has no size that the ranks are known to share.
+    moved = {each: each.to(device.torch_device, copy=True) for each in present if each.layout != torch.strided}
+    for batch in in_batches([each for each in present if each not in moved], lambda each: each.nbytes):
+        for buffer, values in zip(batch, _from_first_rank(batch, ranks), strict=True):
+            moved[buffer] = values.to(device.torch_device, copy=True)
     for owner in module.modules():
         for key, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
             setattr(owner, key, moved.get(buffer, buffer))
 
 
-def _from_first_rank(tensor: Tensor, ranks: Ranks) -> Tensor:
-    if tensor.layout != torch.strided:  # A sparse buffer has no size that the ranks are known to share.
-        return tensor
+def _from_first_rank(batch: list[Tensor], ranks: Ranks) -> list[Tensor]:
     if ranks.rank == 0:
-        values = tensor.detach().cpu().contiguous()
+        values = [tensor.detach().cpu().contiguous() for tensor in batch]
     else:
-        values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    ranks.broadcast_from_first(values)
+        values = [torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in batch]
+    broadcast_batch(ranks.broadcast_from_first, values, sending=ranks.rank == 0)
     return values

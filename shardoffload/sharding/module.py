@@ -26,7 +26,7 @@ from shardoffload.sharding.clipping import clip
 from shardoffload.sharding.foreign import refuse_foreign_trainers
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.readiness import Readiness
-from shardoffload.sharding.summon import summoned
+from shardoffload.sharding.summon import copies_on_first_rank, gathering_batches, summoned
 
 _COMPUTE_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -157,17 +157,17 @@ class ShardedModule(nn.Module):
 
     def full_state_dict(self) -> dict[str, Any]:
         """Call it on every rank. Rank 0 gets whole CPU tensors in their original dtypes, the others `{}`."""
-        copies: dict[int, Any] = {}
         state = self.state_dict(keep_vars=True)
-        for value in state.values():
-            if id(value) in copies:
-                continue
-            if isinstance(value, ShardedParameter):
-                whole = value.whole()
-                copies[id(value)] = whole.to("cpu", value.shard.layout.dtype) if self.ranks.rank == 0 else None
-            else:
-                copies[id(value)] = value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
-        return {original_name(key): copies[id(value)] for key, value in state.items() if self.ranks.rank == 0}
+        distinct = {id(value): value for value in state.values()}
+        copies: dict[int, Any] = {}
+        for batch in gathering_batches(each for each in distinct.values() if isinstance(each, ShardedParameter)):
+            copies.update(zip(map(id, batch), copies_on_first_rank(batch), strict=False))
+        if self.ranks.rank:
+            return {}
+        for key, value in distinct.items():
+            if key not in copies:
+                copies[key] = value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+        return {original_name(key): copies[id(value)] for key, value in state.items()}
 
     @contextmanager
     def summon_full_params(self, module: nn.Module | None = None) -> Iterator[None]:

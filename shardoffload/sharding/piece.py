@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from shardoffload.comm import Ranks
 from shardoffload.memory import Tiers
 from shardoffload.offload import Engine
 from shardoffload.plan import BucketLayout, Tier
+from shardoffload.sharding.batches import broadcast_batch
 
 
 @dataclass(eq=False)
@@ -101,13 +101,29 @@ class Piece:
 
     def gather(self) -> Tensor:
         """A flat copy of all ranks' pieces."""
-        split, local = self.split, self.load()
-        if engine := split.engine():
-            engine.notice_backward()  # Or a rank that has opened it already would be out of step.
-        split.ranks.meet(f"read the whole of '{split.name}'")
-        flat = torch.empty(split.numel, dtype=local.dtype, device=local.device)
-        flat[split.span.start : split.span.stop] = local
-        for owner in range(split.bucket.shards):
-            if span := split.bucket.member_span(split.position, owner):
-                split.ranks.broadcast_from_owner(flat[span.start : span.stop], owner)
-        return flat
+        return gather([self.split], [self.load()])[0]
+
+
+def gather(splits: list[Split], pieces: list[Tensor], everywhere: bool = True) -> list[Tensor]:
+    """Flat copies of a batch of one model's tensors. Unless `everywhere`, only rank 0 gets any."""
+    ranks, names = splits[0].ranks, dict.fromkeys([splits[0].name, splits[-1].name])
+    if engine := splits[0].engine():
+        engine.notice_backward()  # Or a rank that has opened it already would be out of step.
+    ranks.meet(f"read the whole of {' to '.join(map(repr, names))}")
+    if not everywhere and ranks.first_of_replica:
+        return []
+    flats = [piece.new_empty(split.numel) for split, piece in zip(splits, pieces, strict=True)]
+
+    def parts_of(owner: int) -> list[Tensor]:
+        spans = (split.bucket.member_span(split.position, owner) for split in splits)
+        return [flat[span.start : span.stop] for flat, span in zip(flats, spans, strict=True)]
+
+    for owner in range(0 if everywhere else 1, ranks.shard_size):
+        sending = owner == ranks.shard_rank
+        broadcast = partial(ranks.broadcast_from_owner, shard_rank=owner)
+        broadcast_batch(broadcast, pieces if sending else parts_of(owner), sending)
+    if not everywhere and ranks.rank:
+        return []
+    for part, piece in zip(parts_of(ranks.shard_rank), pieces, strict=True):
+        part.copy_(piece)
+    return flats

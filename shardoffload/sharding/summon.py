@@ -1,14 +1,58 @@
-"""Whole weights for a while, to read or edit."""
+"""Whole weights, to copy, or to read and edit for a while."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from itertools import compress, groupby
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from xxhash import xxh3_128_intdigest
 
 from shardoffload import torch_private
+from shardoffload.sharding.batches import broadcast_batch, in_batches
 from shardoffload.sharding.parameter import ShardedParameter
+from shardoffload.sharding.piece import gather
+
+Batch = list[ShardedParameter]
+
+# Stand-ins that something still holds though their block has ended, by id.
+_dismissed: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
+
+
+def gathering_batches(parameters: Iterable[ShardedParameter]) -> list[Batch]:
+    """Runs of neighbours that can be gathered together."""
+    runs = groupby(parameters, lambda each: (each.shard.ranks, each.shard.weights.master.device))
+    return [batch for _, run in runs for batch in in_batches(run, _master_bytes)]
+
+
+def copies_on_first_rank(batch: Batch) -> list[Tensor]:
+    """Call it on every rank. Rank 0 gets whole CPU tensors in their original dtypes, the others `[]`."""
+    pieces = [each.piece.load().to(each.shard.layout.dtype) for each in batch]  # Casting first sends fewer bytes.
+    return _shaped(batch, gather([each.piece.split for each in batch], pieces, everywhere=False))
+
+
+def _copies(batch: Batch) -> list[Tensor]:
+    return _shaped(batch, gather([each.piece.split for each in batch], [each.piece.load() for each in batch]))
+
+
+def _shaped(batch: Batch, flats: list[Tensor]) -> list[Tensor]:
+    return [flat.cpu().view(_shape(each)) for each, flat in zip(batch, flats, strict=False)]
+
+
+# These ask the layout, because each question to a parameter itself is dispatched through Python.
+
+
+def _shape(parameter: ShardedParameter) -> tuple[int, ...]:
+    return parameter.shard.layout.members[parameter.position].shape
+
+
+def _master_bytes(parameter: ShardedParameter) -> int:
+    return parameter.piece.split.numel * parameter.shard.weights.master.dtype.itemsize
 
 
 def sharded_slots(module: nn.Module) -> list[tuple[dict[str, Any], str, ShardedParameter]]:
@@ -25,19 +69,22 @@ def sharded_slots(module: nn.Module) -> list[tuple[dict[str, Any], str, ShardedP
 def summoned(module: nn.Module) -> Iterator[None]:
     """Plain parameters stand in for the sharded ones. Rank 0's values are kept, unless the block raises."""
     slots = [slot for slot in sharded_slots(module) if slot[2].summoned is None]
-    stand_ins: dict[ShardedParameter, nn.Parameter] = {}
     at_first = {parameter: (_writes_to(parameter), parameter.requires_grad) for _, _, parameter in slots}
+    stand_ins: dict[ShardedParameter, nn.Parameter] = {}
+    with torch.inference_mode(False):
+        for batch in gathering_batches(at_first):
+            for parameter, values in zip(batch, _copies(batch), strict=True):
+                stand_ins[parameter] = nn.Parameter(values, at_first[parameter][1])
+    digests = {each: _digest(stand_in) for each, stand_in in stand_ins.items() if each.shard.ranks.rank == 0}
     try:
-        with torch.inference_mode(False):
-            for parameters, key, parameter in slots:
-                if parameter not in stand_ins:
-                    stand_ins[parameter] = nn.Parameter(parameter.whole().cpu(), parameter.requires_grad)
-                parameters[key] = parameter.summoned = stand_ins[parameter]
+        for parameters, key, parameter in slots:
+            parameters[key] = parameter.summoned = stand_ins[parameter]
         yield
         for parameters, key, parameter in slots:
             if parameters[key] is not parameter.summoned:  # replaced rather than edited
                 stand_ins[parameter] = parameters[key]
     finally:
+        _dismiss(parameter.summoned for parameter in at_first)
         for parameters, key, parameter in slots:
             parameters[key], parameter.summoned = parameter, None
     if stepped := [each.piece.split.name for each, (writes, _) in at_first.items() if _writes_to(each) != writes]:
@@ -45,7 +92,7 @@ def summoned(module: nn.Module) -> Iterator[None]:
             f"The shards of '{stepped[0]}' changed while it was summoned, so no edit to whole weights was kept. "
             "Step the optimizer and load checkpoints outside summon_full_params()."
         )
-    _write_back(stand_ins)
+    _write_back(stand_ins, digests)
     for parameter, (_, trainable) in at_first.items():
         if stand_ins[parameter].requires_grad != trainable:
             parameter.requires_grad = not trainable
@@ -55,19 +102,51 @@ def _writes_to(parameter: ShardedParameter) -> int:
     return torch_private.version(parameter.shard.weights.stamps[parameter.position])
 
 
-@torch.no_grad()
-def _write_back(stand_ins: dict[ShardedParameter, nn.Parameter]) -> None:
+def _digest(values: Tensor) -> int:
+    """A write through `.data` or NumPy leaves no other trace, and a second copy to compare with may not fit."""
+    return xxh3_128_intdigest(values.detach().view(-1).view(torch.uint8).numpy().data)
+
+
+def _write_back(stand_ins: dict[ShardedParameter, nn.Parameter], digests: dict[ShardedParameter, int]) -> None:
+    """Only what rank 0 changed, since reading must not look like a write to a backward that is still to come."""
     if not stand_ins:
         return
     ranks = next(iter(stand_ins)).shard.ranks
-    reshaped = [old.piece.split.name for old, new in stand_ins.items() if new is None or new.shape != old.shape]
+    reshaped = [old.piece.split.name for old, new in stand_ins.items() if new is None or new.shape != _shape(old)]
     if reshaped := ranks.meet("leave summon_full_params()", reshaped, lambda mine, theirs: mine or theirs):
         raise RuntimeError(f"'{reshaped[0]}' changed shape, so no edit was kept. Resize a model before wrapping it.")
-    for parameter, stand_in in stand_ins.items():
-        values = stand_in.detach().to(parameter.device, parameter.dtype).contiguous()
-        ranks.broadcast_from_first(values)
-        local = values.view(-1)[parameter.span.start : parameter.span.stop]
-        # Reading alone must not look like a write to a backward that is still to come.
-        changed = not torch.equal(local, parameter.local()) or parameter.position in parameter.shard.weights.unfilled
-        if ranks.meet("keep edited weights", changed, max):
-            parameter.write_local(local)
+
+    def values(parameter: ShardedParameter) -> Tensor:
+        return stand_ins[parameter].detach().to("cpu", parameter.shard.weights.master.dtype).contiguous()
+
+    def is_new(parameter: ShardedParameter) -> bool:
+        unfilled = parameter.position in parameter.shard.weights.unfilled
+        return unfilled or _digest(values(parameter)) != digests[parameter]
+
+    changed = ranks.meet("keep edited weights", [is_new(each) for each in digests])  # Rank 0's list.
+    for batch in gathering_batches(compress(stand_ins, changed)):
+        wholes = [values(each).to(each.shard.weights.master.device) for each in batch]
+        broadcast_batch(ranks.broadcast_from_first, wholes, sending=ranks.rank == 0)
+        for parameter, whole in zip(batch, wholes, strict=True):
+            span = parameter.piece.split.span
+            parameter.piece.store(whole.view(-1)[span.start : span.stop])
+
+
+def _dismiss(stand_ins: Iterable[Any]) -> None:
+    _watch_optimizers()
+    _dismissed.update((id(each), each) for each in stand_ins)
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_refuse_dismissed_stand_ins)
+
+
+def _refuse_dismissed_stand_ins(optimizer: Optimizer, *_: Any) -> None:
+    """One that has a gradient has become part of some plain model, and may be trained there."""
+    held = (each for group in optimizer.param_groups for each in group["params"])
+    if _dismissed and any(id(each) in _dismissed and each.requires_grad and each.grad is None for each in held):
+        raise RuntimeError(
+            "This optimizer was built inside summon_full_params(), so it holds copies that the model no longer "
+            "uses, and would train nothing. Build it outside."
+        )

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardoffload
+from shardoffload.sharding import batches
 from tests.reference import (
     TinyModel,
     assert_same_gradients,
@@ -286,6 +288,20 @@ def test_a_step_or_a_freeze_inside_summon_is_not_lost():
     train_both(model, reference, steps=1)
 
 
+@pytest.mark.parametrize("make", [sgd, shardoffload.AdamW])
+@on_ranks(2)
+def test_an_optimizer_built_inside_summon_is_refused_outside(make):
+    model, reference = wrap_with_reference(TinyModel())
+    with model.summon_full_params():
+        optimizer = make(model.parameters())
+        optimizer.step()
+    call_model(model, 0, 0).backward()
+    with pytest.raises(RuntimeError, match="built inside summon_full_params"):
+        optimizer.step()
+    model.zero_grad()
+    train_both(model, reference, steps=1)
+
+
 @on_ranks(2)
 def test_averaging_gradients_by_hand_is_a_clear_error():
     model, reference = wrap_with_reference(TinyModel())
@@ -340,3 +356,43 @@ def test_writing_a_weight_inside_forward_is_a_clear_error(setup, write):
     model, _ = wrap_with_reference(Routed(), setup)
     with pytest.raises(RuntimeError, match="Change weights between steps"):
         model(tokens_for(0, 0), run=writing)
+
+
+@pytest.mark.parametrize("batch_bytes", [1, 1500, 2**20])
+@pytest.mark.parametrize("shard_size", [1, 3])
+@on_ranks(3)
+def test_whole_weights_are_right_however_they_are_batched(shard_size, batch_bytes):
+    def build(seed):
+        torch.manual_seed(seed)
+        module = TinyModel()
+        module.blocks[1].bfloat16()
+        module.codes = nn.Parameter(torch.randint(9, (3,), dtype=torch.int8), requires_grad=False)
+        module.nothing = nn.Parameter(torch.empty(0, 2))
+        module.register_buffer("flags", torch.rand(3) > 0.5)
+        module.register_buffer("shift", torch.randn((), dtype=torch.float64))
+        return module
+
+    reference = build(seed=0)
+    with patch.object(batches, "BATCH_BYTES", batch_bytes):
+        model = shardoffload.ShardedOffloadModel(build(seed=dist.get_rank()), shard_size=shard_size)
+        torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()), rtol=0, atol=0)
+        with model.summon_full_params():
+            torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0, check_dtype=False)
+            for each in [*model.parameters()][::2] + [*reference.parameters()][::2]:
+                each.data.mul_(2 + dist.get_rank())
+        expected = {} if dist.get_rank() else dict(reference.state_dict())
+        torch.testing.assert_close(model.full_state_dict(), expected, rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_small_weights_do_not_take_a_message_each():
+    def broadcasts(depth):
+        with patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:
+            model = shardoffload.ShardedOffloadModel(nn.Sequential(*(nn.BatchNorm1d(32) for _ in range(depth))))
+            with model.summon_full_params():
+                for each in model.parameters():
+                    each.data.add_(1)
+            model.full_state_dict()
+        return broadcast.call_count
+
+    assert broadcasts(depth=160) == broadcasts(depth=32)
