@@ -2,13 +2,16 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardoffload.checkpoint.state import state_to_fill, unwrap_optimizers
 from shardoffload.model import ShardedOffloadModel
+from shardoffload.offload import map_tensors
 from shardoffload.optim import AdamW, GradScaler
 
 _WRAPPER = "_shardoffload_wrapper"
@@ -57,6 +60,28 @@ def clip_grad_norm_(
         if all(parameter.grad is None for parameter in set(given) ^ set(model.parameters())):
             return model.clip_grad_norm_(max_norm, norm_type)
     return nn.utils.clip_grad_norm_(given, max_norm, norm_type)
+
+
+def load_whole_state(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+    """Loads the `state_dict()` of an optimizer that was not sharded. Each rank copies only its own ranges."""
+    (optimizer,) = unwrap_optimizers(optimizer)
+    indices = (index for group in saved["param_groups"] for index in group["params"])
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    state = dict(saved["state"])
+    for index, parameter in zip(indices, parameters, strict=False):  # torch explains a mismatch below.
+        if index in state:
+            state[index] = _own_share(optimizer, parameter, state[index])
+    optimizer.load_state_dict({**saved, "state": state})
+
+
+def _own_share(optimizer: Optimizer, parameter: Tensor, whole: dict[str, Any]) -> dict[str, Any]:
+    room_for = state_to_fill(optimizer, parameter)
+
+    def copy(name: str, values: Tensor) -> Tensor:
+        like_the_parameter = values.ndim and values.shape == parameter.shape  # A step count has no dimensions.
+        return room_for(name).copy_(values) if like_the_parameter else values.clone()
+
+    return {name: map_tensors(partial(copy, name), value) for name, value in whole.items()}
 
 
 def speed_up_optimizer(optimizer: Optimizer) -> None:

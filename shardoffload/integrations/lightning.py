@@ -1,6 +1,7 @@
 """Lightning, with sharding and offloading in place of DDP."""
 
 import io
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardoffload.checkpoint import load_checkpoint, save_checkpoint
+from shardoffload.checkpoint.files import sync
 from shardoffload.checkpoint.reader import Checkpoint
 from shardoffload.checkpoint.task import Task
 from shardoffload.checkpoint.values import decode
@@ -113,13 +115,17 @@ class ShardedOffloadStrategy(DDPStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         if "://" in str(filepath) or storage_options is not None:
             raise CheckpointError(f"Cannot save to {filepath}. Use a folder on a file system that all ranks share.")
+        path, task = Path(filepath), Task(self.sharded_model.ranks, "save a checkpoint", filepath)
         pickled = io.BytesIO()  # Hyperparameters and callbacks' states may be any object.
-        with Task(self.sharded_model.ranks, "save a checkpoint", filepath).step():
+        with task.step():
             torch.save(checkpoint, pickled)
         extra = torch.frombuffer(pickled.getbuffer(), dtype=torch.uint8) if self.is_global_zero else None
-        save_checkpoint(
-            filepath, self.sharded_model, self.optimizers if "optimizer_states" in checkpoint else [], extra
-        )
+        # Another strategy's checkpoint is a file, which stays where it is until the folder is whole.
+        folder = path.with_name(f"{path.name}.unfinished") if task.share(path.is_file())[0] else path
+        save_checkpoint(folder, self.sharded_model, self.optimizers if "optimizer_states" in checkpoint else [], extra)
+        with task.step():
+            if folder != path and self.is_global_zero:
+                _replace_file(path, folder)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         """Lightning asks before the model is sharded. A file, from another strategy, loads the stock way."""
@@ -138,9 +144,19 @@ class ShardedOffloadStrategy(DDPStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if self._folder_to_load:
             load_checkpoint(self._folder_to_load, self.sharded_model, self.optimizers)
-        else:  # Lightning would also move the state to the device.
+        else:  # Lightning would keep the state whole, and move it to the device.
             for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
-                optimizer.load_state_dict(state)
+                adapting.load_whole_state(optimizer, state)
+
+
+def _replace_file(file: Path, folder: Path) -> None:
+    """No rename puts a folder over a file. So the file is kept, under a name that `ckpt_path="last"` still finds."""
+    kept = file
+    while os.path.lexists(kept):
+        kept = kept.with_stem(f"{kept.stem}-replaced")
+    file.rename(kept)
+    folder.rename(file)
+    sync(file.parent)
 
 
 def _part_to_shard(module: nn.Module) -> nn.Module:

@@ -3,11 +3,12 @@
 import copy
 import json
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from unittest.mock import patch
 
 import torch
@@ -24,8 +25,10 @@ from shardoffload.checkpoint.files import Source
 from shardoffload.checkpoint.task import Task
 from shardoffload.errors import CheckpointError
 from shardoffload.integrations.deferred import Deferred, ReadOnAssignment
+from shardoffload.integrations.peft import adapter_states
 from shardoffload.memory.host import return_freed_memory
-from shardoffload.sharding import ShardedModule
+from shardoffload.sharding import ShardedModule, ShardedParameter
+from shardoffload.sharding.batches import BATCH_BYTES, in_batches
 from shardoffload.sharding.module import original_name
 
 Wrapped = TypeVar("Wrapped", bound=ShardedModule)
@@ -47,9 +50,10 @@ def load_sharded(
     on_disk = _set_deferred_aside(module)
     model = wrap(module)
     with Task(model.ranks, "load pretrained weights", name_or_path).step():
-        for name, weight in on_disk.items():
-            parameter: Any = module.get_parameter(name)
-            parameter.write_local(weight.read_range(parameter.span) if parameter.span else torch.empty(0))
+        for batch in in_batches(on_disk, lambda name: on_disk[name].nbytes):
+            for name in batch:
+                piece = cast(ShardedParameter, module.get_parameter(name)).piece
+                piece.store(on_disk[name].read_range(piece.split.span) if piece.split.span else None)
             return_freed_memory()
             model.ranks.report_progress()
     return model
@@ -68,22 +72,38 @@ def _deferred_loading() -> Iterator[None]:
 
     def load_deferred(model: Any, state_dict: Any, files: Any, *others: Any, **keywords: Any) -> Any:
         if state_dict is None:
-            state_dict = {key: tensor for file in files for key, tensor in _open_deferred(file).items()}
+            reader = _Reader()
+            state_dict = {key: tensor for file in files for key, tensor in reader.open(file).items()}
         return load(model, state_dict, files, *others, **keywords)
 
     with patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(load_deferred)):
         yield
 
 
-def _open_deferred(file: str) -> dict[str, Deferred]:
-    if not file.endswith(".safetensors"):  # torch maps its own format, and the pages can be reclaimed.
-        return {key: Deferred(tensor, tensor.detach) for key, tensor in load_state_dict(file).items()}
+class _Reader:
+    """A file's pages stay resident while it is open, and opening it parses all of its header. So it is opened
+    anew for each large tensor, and once for a run of small ones."""
 
-    def read(key: str) -> Tensor:
-        with safe_open(file, "pt") as opened:  # Mapped anew, so that its pages leave with the tensor.
-            return opened.get_tensor(key)
+    def __init__(self) -> None:
+        self._open: dict[str, Any] = {}  # one file at most
+        self._nbytes_read = 0
+        self._lock = threading.Lock()  # transformers converts weights in threads.
 
-    return {key: Deferred(like, partial(read, key)) for key, like in load_state_dict(file, "meta").items()}
+    def open(self, file: str) -> dict[str, Deferred]:
+        if not file.endswith(".safetensors"):  # torch maps its own format, and the pages can be reclaimed.
+            return {key: Deferred(tensor, tensor.detach) for key, tensor in load_state_dict(file).items()}
+        likes = load_state_dict(file, "meta")
+        return {key: Deferred(like, partial(self._read, file, key)) for key, like in likes.items()}
+
+    def _read(self, file: str, key: str) -> Tensor:
+        with self._lock:
+            if file not in self._open:
+                self._open, self._nbytes_read = {file: safe_open(file, "pt")}, 0
+            tensor = self._open[file].get_tensor(key)
+            self._nbytes_read += tensor.nbytes
+            if self._nbytes_read >= BATCH_BYTES:
+                self._open = {}
+            return tensor
 
 
 def _set_deferred_aside(module: nn.Module) -> dict[str, Deferred]:
@@ -143,10 +163,10 @@ def _arrange_adapters(module: Any, tensors: dict[str, Tensor]) -> Export:
     wrapped = isinstance(module, peft.PeftModel)
     base, prefix = (module.get_base_model(), "") if wrapped else (module, "base_model.model.")
     folders = {name: Path("" if name == "default" else name) for name in module.peft_config}
-    files = {}
-    for name, folder in folders.items():
-        adapter = peft.get_peft_model_state_dict(module, tensors, name)
-        files[str(folder / peft.utils.SAFETENSORS_WEIGHTS_NAME)] = _as_sources(adapter, prefix)
+    files = {
+        str(folders[name] / peft.utils.SAFETENSORS_WEIGHTS_NAME): _as_sources(adapter, prefix)
+        for name, adapter in adapter_states(module, tensors).items()
+    }
 
     def write_configs(root: Path) -> None:
         origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}

@@ -12,11 +12,12 @@ from unittest.mock import patch
 import torch
 from torch import nn
 from transformers import Trainer
-from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from shardoffload.checkpoint import load_checkpoint, save_checkpoint
 from shardoffload.integrations import adapting
 from shardoffload.integrations.accelerate import ShardedOffloadAccelerator
+from shardoffload.integrations.peft import adapter_states
 from shardoffload.model import ShardedOffloadModel
 
 SHARDS = "shards"  # the folder in a checkpoint-N that resuming reads
@@ -83,16 +84,23 @@ class ShardedOffloadMixin(Trainer):
         frozen = model.ranks.gather("save a checkpoint", _frozen_weights_to_save(self.model))[0]
         save_checkpoint(Path(output_dir, SHARDS), model, self.optimizer, schedule, frozen=frozen)
 
-    # Loading. A checkpoint without shards, from a stock Trainer or `save_only_model`, loads the stock way.
+    # Loading. A checkpoint without shards, from a stock Trainer or `save_only_model`, has whole weights.
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if not Path(resume_from_checkpoint, SHARDS).exists():  # Otherwise the weights come with the optimizer.
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint and (shards := Path(checkpoint, SHARDS)).exists():
-            assert self.lr_scheduler is not None
+        if checkpoint is None:
+            return
+        assert self.optimizer is not None and self.lr_scheduler is not None
+        shards, optimizer, scheduler = (Path(checkpoint, name) for name in (SHARDS, OPTIMIZER_NAME, SCHEDULER_NAME))
+        if shards.exists():
             self.lr_scheduler.load_state_dict(load_checkpoint(shards, self.sharded_model, self.optimizer))
+        elif optimizer.exists() and scheduler.exists():  # Trainer would load all of it onto each rank's GPU.
+            whole = torch.load(optimizer, map_location="cpu", weights_only=True, mmap=True)
+            adapting.load_whole_state(self.optimizer, whole)
+            self.lr_scheduler.load_state_dict(torch.load(scheduler, map_location="cpu", weights_only=True))
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
 
@@ -112,8 +120,6 @@ def _frozen_weights_to_save(module: nn.Module) -> bool | list[str]:
     """Adapters are saved without their base. A frozen adapter, a replaced head or new embeddings may be random."""
     if not (adapters := getattr(module, "peft_config", None)):
         return True
-    import peft
-
-    state, parts = module.state_dict(keep_vars=True), {*adapters, "original_module"}
-    exported = {id(each) for name in adapters for each in peft.get_peft_model_state_dict(module, state, name).values()}
+    states, parts = adapter_states(module, module.state_dict(keep_vars=True)), {*adapters, "original_module"}
+    exported = {id(each) for state in states.values() for each in state.values()}
     return [name for name, each in module.named_parameters() if id(each) in exported or parts & {*name.split(".")}]

@@ -1,6 +1,7 @@
 """Loading and exporting give what transformers and PEFT give by themselves."""
 
 import json
+from functools import partial
 from unittest.mock import patch
 
 import peft
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from shardoffload import AdamW, CheckpointError, ShardedOffloadModel, save_checkpoint
 from shardoffload.cli import main
 from shardoffload.integrations.deferred import Deferred
+from shardoffload.testing import SimulatedDevice
 from tests.checkpoint.runs import listing, on_first_rank
 from tests.ranks import run_on_ranks
 from tests.reference import assert_same_weights
@@ -199,3 +201,28 @@ def fails_on_one_rank(folder):
 def test_a_read_that_fails_on_one_rank_raises_on_all(tmp_path):
     publish("tied", tmp_path)
     run_on_ranks(2, fails_on_one_rank, tmp_path)
+
+
+PROMPTS = {
+    "plain": peft.PromptTuningConfig,
+    "in-inference-mode": partial(peft.PromptTuningConfig, inference_mode=True),
+    "multitask": partial(peft.MultitaskPromptTuningConfig, num_tasks=2),
+    "lstm": partial(peft.PromptEncoderConfig, encoder_reparameterization_type="LSTM", encoder_hidden_size=4),
+    "projected-prefix": partial(peft.PrefixTuningConfig, prefix_projection=True, encoder_hidden_size=4),
+}
+
+
+@torch.no_grad()  # Otherwise the reference LSTM would take another kernel.
+def exports_a_prompt(root, kind):
+    def build():
+        torch.manual_seed(0)
+        return peft.get_peft_model(MODELS["tied"](), PROMPTS[kind](num_virtual_tokens=3, task_type="CAUSAL_LM"))
+
+    model = ShardedOffloadModel(build(), device=SimulatedDevice(), compute_dtype=torch.bfloat16)
+    exports_like(model, build(), root)
+    assert model.step_summary().bytes["to_device"] == 0
+
+
+@pytest.mark.parametrize("kind", PROMPTS)
+def test_a_prompt_is_worked_out_on_the_host_and_at_full_precision(tmp_path, kind):
+    run_on_ranks(2, exports_a_prompt, tmp_path, kind)

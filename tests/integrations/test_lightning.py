@@ -15,6 +15,7 @@ from torchmetrics import MeanMetric
 import shardoffload
 from shardoffload.errors import CheckpointError
 from shardoffload.integrations.lightning import ShardedOffloadStrategy
+from tests.checkpoint.runs import listing
 from tests.integrations.support import ADAM, MAX_NORM, assert_close, is_sharded, on_two_ranks, weights_of
 from tests.reference import SETUPS, TinyModel, tokens_for
 
@@ -186,6 +187,33 @@ def save_by_hand(folder):
 
 def test_a_checkpoint_of_weights_and_arbitrary_hyperparameters(tmp_path):
     on_two_ranks(save_by_hand, tmp_path)
+
+
+def take_over_from_ddp(folder):
+    def fit_until(epochs, strategy, checkpoint=None):
+        last = ModelCheckpoint(folder, save_top_k=0, save_last=True)
+        return fit(strategy, folder, Module(), checkpoint, max_epochs=epochs, callbacks=last)
+
+    fit_until(1, "ddp")
+    from_ddp = (folder / "last.ckpt").read_bytes()
+    (folder / "last-replaced.ckpt").write_text("an earlier one")
+    dist.barrier()
+    with (
+        patch("shardoffload.checkpoint.save.write_safetensors", side_effect=OSError("disk full")),
+        pytest.raises(CheckpointError, match="disk full"),
+    ):
+        fit_until(2, ShardedOffloadStrategy(), folder / "last.ckpt")
+    assert (folder / "last.ckpt").read_bytes() == from_ddp
+
+    fit_until(2, ShardedOffloadStrategy(), folder / "last.ckpt")
+    assert listing(folder) == ["last-replaced-replaced.ckpt", "last-replaced.ckpt", "last.ckpt"]
+    assert (folder / "last-replaced-replaced.ckpt").read_bytes() == from_ddp
+    resumed = fit_until(3, ShardedOffloadStrategy(), "last")
+    assert len(resumed.lightning_module.losses) == 4 and resumed.global_step == 6
+
+
+def test_a_save_replaces_a_file_from_ddp_and_never_loses_it(tmp_path):
+    on_two_ranks(take_over_from_ddp, tmp_path)
 
 
 def leave_a_parameter_outside(folder):

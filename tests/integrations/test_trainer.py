@@ -1,10 +1,11 @@
 """The same script under ShardedOffloadTrainer and under a stock Trainer, which uses DDP."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from torch.utils.data import default_collate
 from transformers import LlamaForCausalLM, LlamaForSequenceClassification, Trainer, TrainingArguments
 
@@ -205,3 +206,40 @@ def reuse_the_folder_for_weights_alone(folder):
 
 def test_an_earlier_runs_shards_are_not_taken_for_the_best_model(tmp_path):
     on_two_ranks(reuse_the_folder_for_weights_alone, tmp_path)
+
+
+def load_a_stock_optimizer(folder, settings):
+    stock = build(Trainer, folder, tiny_llama(), settings | {"max_steps": 3})
+    stock.train()
+    ours = build(ShardedOffloadTrainer, folder, tiny_llama(), settings)
+    ours.create_optimizer_and_scheduler(5)
+    torch.distributed.barrier()
+    with patch.object(TrainingArguments, "device", torch.device("meta")):  # What is sent there loses its values.
+        ours._load_optimizer_and_scheduler(str(folder / "checkpoint-3"))
+    for parameter, plain in zip(ours.model.parameters(), stock.model.parameters(), strict=True):
+        state = ours.optimizer.state[parameter]
+        whole = {key: value if key == "step" else value.whole() for key, value in state.items()}
+        assert_close(whole, stock.optimizer.state[plain], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("settings", [{}, {"optim": "rmsprop"}])
+def test_a_stock_trainers_optimizer_state_goes_straight_into_shards(tmp_path, settings):
+    on_two_ranks(load_a_stock_optimizer, tmp_path, settings)
+
+
+def save_a_prompt(folder):
+    def model():
+        return get_peft_model(tiny_llama(), PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM"))
+
+    settings = {"max_steps": 3, "eval_strategy": "no"}
+    trainer = build(ShardedOffloadTrainer, folder, model(), settings, **SETUPS["simulated"]())
+    expected = outcome(trainer)["weights"]
+    trainer.sharded_model.step_summary()
+    trainer._save_optimizer_and_scheduler(str(folder / "again"))
+    assert trainer.sharded_model.step_summary().bytes["to_device"] == 0
+    shardoffload.load_checkpoint(folder / "again/shards", other := shardoffload.ShardedOffloadModel(model()))
+    assert_close(weights_of(other), expected, rtol=0, atol=0)
+
+
+def test_saving_a_prompt_runs_nothing_on_the_device(tmp_path):
+    on_two_ranks(save_a_prompt, tmp_path)
