@@ -6,8 +6,11 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
+from shardoffload.contexts.hook_context import HookContext
+
 NamedParameters = Iterable[tuple[str, Tensor]]
-Owner = TypeVar("Owner")
+HookFor = Callable[[str], Callable]  # by parameter name
+Tool = TypeVar("Tool")
 
 
 def by_name(named_parameters: NamedParameters) -> dict[str, Tensor]:
@@ -17,25 +20,19 @@ def by_name(named_parameters: NamedParameters) -> dict[str, Tensor]:
     return dict(pairs)
 
 
-def hook_all(parameters: dict[str, Tensor], hook_for: Callable[[str], Callable]) -> ExitStack:
-    """Hooks each trainable parameter, until the result is closed."""
-    with ExitStack() as hooks:
-        for name, parameter in parameters.items():
+class GradientHooks(HookContext, Generic[Tool]):
+    """On entry it calls `start`, hooks each trainable parameter as the result says, and gives the tool."""
+
+    def __init__(self, tool: Tool, parameters: dict[str, Tensor], start: Callable[[], HookFor]) -> None:
+        super().__init__()
+        self._tool, self._parameters, self._start = tool, parameters, start
+
+    def _install(self, undo: ExitStack) -> None:
+        hook_for = self._start()
+        for name, parameter in self._parameters.items():
             if parameter.requires_grad:
-                hooks.enter_context(parameter.register_hook(hook_for(name)))
-        return hooks.pop_all()
+                undo.enter_context(parameter.register_hook(hook_for(name)))
 
-
-class Hooked(Generic[Owner]):
-    """A context that can be entered again and again, and gives its owner."""
-
-    def __init__(self, owner: Owner, install: Callable[[], ExitStack]) -> None:
-        self._owner, self._install = owner, install
-        self._entries: list[ExitStack] = []
-
-    def __enter__(self) -> Owner:
-        self._entries.append(self._install())
-        return self._owner
-
-    def __exit__(self, *_: object) -> None:
-        self._entries.pop().close()
+    def __enter__(self) -> Tool:  # type: ignore[override]
+        super().__enter__()
+        return self._tool

@@ -6,7 +6,8 @@ from typing import Self
 
 from torch import Tensor
 
-from shardoffload.gradients.hooks import Hooked, NamedParameters, by_name, hook_all
+from shardoffload.gradients.hooks import GradientHooks, HookFor, NamedParameters, by_name
+from shardoffload.gradients.pieces import in_place_of, local
 from shardoffload.gradients.statistics import norm
 from shardoffload.plan import master_dtype
 
@@ -27,15 +28,15 @@ class GradientMixer:
         self._parameters = by_name(named_parameters)
         self._attached = ExitStack()
 
-    def __call__(self, name: str) -> Hooked[Self]:
+    def __call__(self, name: str) -> GradientHooks[Self]:
         self._scale(name)
-        return Hooked(self, lambda: self._hook_with({_MANUAL: self._scale(name)}))
+        return GradientHooks(self, self._parameters, lambda: self._scaling_to({_MANUAL: self._scale(name)}))
 
     def attach(self) -> None:
         """Scales every gradient to the dict's "loss_scale" entry, as it is at the time, until `detach`."""
         self._scale(_MANUAL)
         self.detach()
-        self._attached = self._hook_with(self.loss_scale)
+        self._attached.enter_context(GradientHooks(self, self._parameters, lambda: self._scaling_to(self.loss_scale)))
 
     def detach(self) -> None:
         self._attached.close()
@@ -47,14 +48,15 @@ class GradientMixer:
         def scale(gradient: Tensor | None) -> Tensor | None:
             if gradient is None:
                 return None
+            values, factor = local(gradient), float(scales_book[_MANUAL]) / (norm(gradient) + 1e-12)
             # In 16 bits, the factor for a zero gradient would be infinite.
-            factor = float(scales_book[_MANUAL]) / (norm(gradient) + 1e-12)
-            return (gradient.to(master_dtype(gradient.dtype)) * factor).to(gradient.dtype)
+            return in_place_of(gradient, (values.to(master_dtype(values.dtype)) * factor).to(values.dtype))
 
         return scale
 
-    def _hook_with(self, scales_book: Mapping[str, float]) -> ExitStack:
-        return hook_all(self._parameters, lambda _: self.make_grad_scaler_hook(scales_book))
+    def _scaling_to(self, scales_book: Mapping[str, float]) -> HookFor:
+        hook = self.make_grad_scaler_hook(scales_book)
+        return lambda _: hook
 
     def _scale(self, name: str) -> float:
         if name not in self.loss_scale:

@@ -1,14 +1,13 @@
 """Captures each loss's gradients, to describe and compare them."""
 
-from contextlib import ExitStack
 from functools import partial
 from typing import Self
 
 from torch import Tensor
 
 from shardoffload.gradients import statistics
-from shardoffload.gradients.hooks import Hooked, NamedParameters, by_name, hook_all
-from shardoffload.sharding import ShardedTensor
+from shardoffload.gradients.hooks import GradientHooks, HookFor, NamedParameters, by_name
+from shardoffload.gradients.pieces import in_place_of, local, whole_copy
 
 
 class GradientMonitor:
@@ -22,16 +21,16 @@ class GradientMonitor:
         self._parameters = by_name(named_parameters)
         self._captured: dict[str, dict[str, Tensor]] = {}
 
-    def __call__(self, name: str) -> Hooked[Self]:
-        return Hooked(self, partial(self._start, name))
+    def __call__(self, name: str) -> GradientHooks[Self]:
+        return GradientHooks(self, self._parameters, partial(self._start, name))
 
     def stats(self, name: str) -> dict[str, dict[str, float]]:
         """For each parameter: norm, max, min, mean, median, abs_mean, abs_max and abs_median."""
-        return {key: statistics.describe(_whole_copy(each)) for key, each in self._gradients(name).items()}
+        return {key: statistics.describe(whole_copy(each)) for key, each in self._gradients(name).items()}
 
     def get_gradients(self, name: str) -> dict[str, Tensor]:
         """Whole tensors on the CPU by parameter name, or `{}` if nothing was captured under `name`."""
-        return {key: _whole_copy(each) for key, each in self._gradients(name).items()} if name in self._captured else {}
+        return {key: whole_copy(each) for key, each in self._gradients(name).items()} if name in self._captured else {}
 
     def cosine(self, name_a: str, name_b: str) -> dict[str, float]:
         """For each parameter that both losses reach. Below zero, they pull it opposite ways."""
@@ -43,9 +42,9 @@ class GradientMonitor:
         for each in list(self._captured) if name is None else [name]:
             self._captured.pop(each, None)
 
-    def _start(self, name: str) -> ExitStack:
-        self._captured[name] = {}
-        return hook_all(self._parameters, lambda key: partial(_add, self._captured[name], key))
+    def _start(self, name: str) -> HookFor:
+        sums = self._captured[name] = {}
+        return lambda key: partial(_add, sums, key)
 
     def _gradients(self, name: str) -> dict[str, Tensor]:
         if name not in self._captured:
@@ -54,10 +53,10 @@ class GradientMonitor:
 
 
 def _add(sums: dict[str, Tensor], key: str, gradient: Tensor | None) -> None:
-    if gradient is not None:
-        dense = (gradient.to_dense() if gradient.is_sparse else gradient).detach()
-        sums[key] = sums[key].add_(dense.cpu()) if key in sums else dense.to("cpu", copy=True)
-
-
-def _whole_copy(gradient: Tensor) -> Tensor:
-    return gradient.whole() if isinstance(gradient, ShardedTensor) else gradient.clone()
+    if gradient is None:
+        return
+    values = (gradient.to_dense() if gradient.is_sparse else local(gradient)).detach()
+    if key in sums:
+        local(sums[key]).add_(values.cpu())
+    else:
+        sums[key] = in_place_of(gradient, values.to("cpu", copy=True))

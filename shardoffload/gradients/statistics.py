@@ -6,31 +6,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardoffload.gradients.pieces import local, sum_over_pieces
 from shardoffload.plan import master_dtype
 from shardoffload.sharding import ShardedTensor
 from shardoffload.sharding.norms import sum_of_powers
 
 STATISTICS = ("norm", "max", "min", "mean", "median", "abs_mean", "abs_max", "abs_median")
 
+_CHUNK = 2**18  # One fp32 sum over millions of elements is off in the third digit.
 _SAMPLE = 4096
 _MARGIN = 96  # three standard deviations of where the median falls in the sample
 
 
 def norm(gradient: Tensor) -> Tensor | float:
-    """The whole gradient's. A plain one's stays on its device, so that backward need not wait for it."""
-    if isinstance(gradient, ShardedTensor):
-        return float(torch.linalg.vector_norm(gradient))
-    values = gradient.detach().coalesce().values() if gradient.is_sparse else gradient.detach()
-    return sum_of_powers((values.abs() if values.is_complex() else values).reshape(-1)).sqrt()
+    """The whole gradient's. A plain one's stays on its GPU, so that backward need not wait for it."""
+    squares = sum_of_powers(_real_and_flat(gradient))
+    if squares.is_cuda and not isinstance(gradient, ShardedTensor):
+        return squares.sqrt()
+    return math.sqrt(sum_over_pieces(gradient, "norm", [float(squares)])[0])
 
 
 def cosine(first: Tensor, second: Tensor) -> float:
-    """From norms alone, which sharded gradients give without being gathered. Zero if either is zero."""
-    if not all(norms := [float(norm(first)), float(norm(second))]):
+    """Of two dense gradients on the host. Zero if either is zero."""
+    a, b = _real_and_flat(first), _real_and_flat(second)
+    product, *squares = sum_over_pieces(first, "cosine", [_dot(a, b), _dot(a, a), _dot(b, b)])
+    if not all(squares):
         return 0.0
-    a, b = (each.to(master_dtype(each.dtype)) / size for each, size in zip((first, second), norms, strict=True))
-    together, apart = float(norm(a + b)) ** 2, float(norm(a - b)) ** 2
-    return (together - apart) / (together + apart)
+    return float(np.clip(product / squares[0] * math.sqrt(squares[0] / squares[1]), -1, 1))
+
+
+def _real_and_flat(gradient: Tensor) -> Tensor:
+    values = gradient.detach().coalesce().values() if gradient.is_sparse else local(gradient).detach()
+    return (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).reshape(-1)
+
+
+def _dot(first: Tensor, second: Tensor) -> float:
+    wide, chunks = master_dtype(first.dtype), zip(first.split(_CHUNK), second.split(_CHUNK), strict=True)
+    return sum(float(a.to(wide).dot(b.to(wide))) for a, b in chunks)
 
 
 def describe(scratch: Tensor) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from shardoffload.memory import Slab, Tiers
 from shardoffload.plan import BucketLayout, BucketTiers, Tier
 from shardoffload.sharding.backlog import Backlog
 from shardoffload.sharding.gradient import GradientShard
-from shardoffload.sharding.piece import Piece, Split, assign
+from shardoffload.sharding.piece import Piece, Private, Split, assign
 from shardoffload.sharding.tensor import ShardedTensor
 from shardoffload.sharding.weights import WeightShard
 
@@ -53,16 +54,39 @@ class Shard:
             self.gradient.spoil()
         if failed or not unseen:
             return
-        for position in sorted(unseen.present, reverse=True):
-            parameter, gradient = self.parameters[position], unseen.take(position)
-            for hook in list(self.gradient_hooks[position].values()):
-                gradient = gradient if (changed := hook(gradient)) is None else changed
-            if parameter.grad is None:
-                parameter.grad = gradient
-            else:
-                parameter.grad.add_(gradient)
+        positions = sorted(unseen.present, reverse=True)
+        for position in positions:
+            self._accumulate(position, self._through_hooks(position, unseen.tensor(position)))
             for hook in list(self.accumulated_hooks[position].values()):
-                hook(parameter)
+                hook(self.parameters[position])
+        for position in positions:
+            unseen.drop(position)  # A gradient that a hook kept must not keep the whole slab.
+
+    def _through_hooks(self, position: int, gradient: Any) -> ShardedTensor:
+        """Each hook sees a sharded gradient, whatever the one before it returned."""
+        split = self.splits[position]
+        for hook in list(self.gradient_hooks[position].values()):
+            if (changed := hook(gradient)) is None:
+                continue
+            if changed.shape != gradient.shape:
+                raise RuntimeError(f"A hook returned shape {tuple(changed.shape)} for the gradient of '{split.name}'.")
+            lined_up = isinstance(changed, ShardedTensor) and changed.piece.split is split and changed.is_contiguous()
+            if lined_up:
+                gradient = changed
+            else:
+                home = Private(torch.empty_like(gradient.local()), gradient.piece.home.tier)
+                gradient = ShardedTensor.over(Piece(split, home), gradient.dtype, gradient.device).copy_(changed)
+        return gradient
+
+    def _accumulate(self, position: int, gradient: ShardedTensor) -> None:
+        """On local values, since a sharded operation costs more than a small gradient's arithmetic."""
+        split, total = self.splits[position], self.gradient
+        if position in total.present:
+            total.store(split, total.load(split, writing=True).add_(gradient.local()))
+        elif total.present:
+            total.store(split, gradient.local())
+        else:
+            total.replace(position, gradient)  # There may be no slab yet.
 
     def update(self, positions: list[int], job: Callable[[], None]) -> None:
         """Runs a job that writes the master and recasts it. Beside an accelerator, it returns at once."""

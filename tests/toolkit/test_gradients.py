@@ -124,6 +124,26 @@ def test_on_a_sharded_model(ranks, setup, one_forward):
     assert all(each == first for each in others)
 
 
+def mix_among_a_users_hooks(setup):
+    """One keeps what it sees, and one returns a whole tensor in place of a sharded one."""
+    model, reference = wrap_with_reference(TinyModel(), setup)
+    kept = {model: [], reference: []}
+    for each, ranks in ((model, [dist.get_rank()]), (reference, range(dist.get_world_size()))):
+        each.head.weight.register_hook(kept[each].append)
+        each.head.weight.register_hook(lambda gradient: gradient * torch.arange(gradient.shape[-1]))
+        with GradientMixer(each.named_parameters(), SCALES)("side"):
+            for step in range(2):
+                torch.stack([each(tokens_for(step, rank)) for rank in ranks]).mean().backward()
+    assert_close([each.whole() for each in kept[model]], kept[reference])
+    assert_close(model.head.weight.grad.whole(), reference.head.weight.grad)
+    assert model.memory_report().held["cpu", "grads"] == model.memory_report().planned["cpu", "grads"]
+
+
+@pytest.mark.parametrize("setup", ["shared-memory", "simulated"])
+def test_on_a_sharded_model_with_other_hooks(setup):
+    run_on_ranks(2, mix_among_a_users_hooks, setup)
+
+
 def test_on_replicas():
     run_on_ranks(2, mix_sharded, "process-group", False, shard_size=1)
 
