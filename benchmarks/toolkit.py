@@ -1,6 +1,8 @@
 """Times the offload contexts and the gradient tools: python -m benchmarks.toolkit"""
 
 import argparse
+import copy
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -20,6 +22,8 @@ from shardoffload import (
     ModelOffloadHookContext,
 )
 from shardoffload.memory import Device, Lane
+
+PARAMETER_STEPS = 30_000
 
 
 class CopyingDevice(Device, Lane):
@@ -64,38 +68,46 @@ def hook_costs(count: int) -> dict[str, float]:
         "GradientMixer": GradientMixer(model.named_parameters(), {"loss": 1.0})("loss"),
     }
     run = partial(step, model, lambda: model(torch.ones(4)).sum())
-    seconds = {name: min(seconds_of(partial(run, each)) for _ in range(3)) for name, each in contexts.items()}
+    # Every size does the same work in all, and a mean leaves no garbage collection out.
+    steps, seconds = PARAMETER_STEPS // count, {}
+    for name, context in contexts.items():
+        run(context)
+        gc.collect()
+        seconds[name] = statistics.fmean(seconds_of(partial(run, context)) for _ in range(steps))
     plain = seconds.pop("plain")
     return {name: (each - plain) / count * 1e6 for name, each in seconds.items()}
 
 
 def contexts(options: argparse.Namespace) -> None:
-    model, loss = language_model(options)
+    original, loss = language_model(options)
     device = CopyingDevice()
     cases = {
-        "plain": nullcontext(),
-        "weights, 8 blocks": ForwardBackwardOffloadHookContext(model, device, num_block=8),
-        "weights and activations, 8 blocks": ModelOffloadHookContext(model, num_block=8, device=device),
-        "weights and activations, modules": ModelOffloadHookContext(model, device=device, strategy="module"),
-        "device='cpu', modules": ModelOffloadHookContext(model, device="cpu", strategy="module"),
+        "plain": nullcontext,
+        "weights, 8 blocks": partial(ForwardBackwardOffloadHookContext, device=device, num_block=8),
+        "weights and activations, 8 blocks": partial(ModelOffloadHookContext, device=device, num_block=8),
+        "weights and activations, modules": partial(ModelOffloadHookContext, device=device, strategy="module"),
+        "device='cpu', modules": partial(ModelOffloadHookContext, device="cpu", strategy="module"),
     }
+    models = {name: copy.deepcopy(original) for name in cases}
+    offloading = {name: make(models[name]) for name, make in cases.items()}
     samples = {name: [] for name in cases}
-    for _ in range(options.repeats):  # In turns, so that drift in the machine's speed is shared.
-        for name, context in cases.items():
-            with context:
-                step(model, loss, nullcontext())  # Flattens the weights and fills the pools.
+    for _ in range(1 + options.repeats):  # The first flattens the weights and fills the pools.
+        for name, model in models.items():  # In turns, so that drift in the machine's speed is shared.
+            with offloading[name]:
                 device.seconds = 0.0
-                total = seconds_of(partial(step, model, loss, nullcontext()))
-            samples[name].append((total, device.seconds, total - device.seconds))
-    medians = {name: list(map(statistics.median, zip(*each, strict=True))) for name, each in samples.items()}
-    rows = [(name, *each[:2], f"{each[2] / medians['plain'][0] - 1:+.1%}") for name, each in medians.items()]
-    print(tabulate(rows, headers=("forward and backward", "seconds", "of which copies", "beyond"), floatfmt=".3f"))
+                total = seconds_of(partial(step, model, partial(loss, model), nullcontext()))
+            if name == "plain":
+                plain = total
+            samples[name].append((total, device.seconds, (total - device.seconds) / plain - 1))
+    rows = [(name, *map(statistics.median, zip(*each[1:], strict=True))) for name, each in samples.items()]
+    headers = ("forward and backward", "seconds", "of which copies", "beyond")
+    print(tabulate(rows, headers, floatfmt=("", ".3f", ".3f", "+.1%")))
 
 
 def stats(options: argparse.Namespace) -> None:
     model, loss = language_model(options)
     with (monitor := GradientMonitor(model.named_parameters()))("loss"):
-        loss().backward()
+        loss(model).backward()
 
     def one_by_one() -> None:
         for gradient in (each.grad for each in model.parameters()):
@@ -108,10 +120,10 @@ def stats(options: argparse.Namespace) -> None:
     print(f"stats: {ours:.2f} s; eight torch reductions: {theirs:.2f} s; {theirs / ours:.1f} times as fast")
 
 
-def language_model(options: argparse.Namespace) -> tuple[nn.Module, Callable[[], Tensor]]:
+def language_model(options: argparse.Namespace) -> tuple[nn.Module, Callable[[nn.Module], Tensor]]:
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     tokens = torch.randint(model.config.vocab_size, (1, options.tokens), generator=torch.Generator().manual_seed(0))
-    return model, lambda: model(tokens, labels=tokens, use_cache=False).loss
+    return model, lambda called: called(tokens, labels=tokens, use_cache=False).loss
 
 
 def main() -> None:
@@ -120,7 +132,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=7)
     options = parser.parse_args()
     for name in options.only:
         benchmarks[name](options)

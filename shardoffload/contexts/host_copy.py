@@ -2,7 +2,8 @@
 
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -43,6 +44,19 @@ class _Land(torch.autograd.Function):
         return None, *gradients
 
 
+class _Arrival(Arrival):
+    """Its views have the parameters' own memory formats. Backward seldom asks for them."""
+
+    def __init__(self, bucket: ParamBucket, event: Event, cut: Callable[[], list[Tensor]]) -> None:
+        super().__init__(bucket, event)
+        self._cut = cut
+
+    @cached_property
+    def views(self) -> list[Tensor]:
+        with torch.inference_mode(False):
+            return self._cut()
+
+
 class HostCopy:
     """Parameters stay ordinary ones, and autograd itself accumulates their gradients and calls their hooks."""
 
@@ -63,18 +77,18 @@ class HostCopy:
         return self._parameters[bucket]
 
     def fetch(self, bucket: int) -> Arrival:
-        layout = self._layout.buckets[bucket]
+        layout, parameters = self._layout.buckets[bucket], self._parameters[bucket]
         self._report("weights", bucket, self._device.torch_device)
+        if self.in_place(bucket):
+            nothing = ParamBucket.from_layout(layout, torch.empty(0))
+            return _Arrival(nothing, Event(), lambda: [parameter.detach() for parameter in parameters])
         with torch.inference_mode(False):
-            if self.in_place(bucket):
-                arrival = Arrival(ParamBucket.from_layout(layout, torch.empty(0)), Event())
-                arrival.views = [parameter.detach() for parameter in self._parameters[bucket]]
-                return arrival
             resting, flat = self._resting(bucket), self._device.empty(layout.size, layout.dtype)
             self._uploads.follow()
             self._uploads.copy(flat, resting)
-            arrival = Arrival(ParamBucket.from_layout(layout, flat), self._uploads.mark())
-            arrival.views = self._views(bucket, flat)
+        arrival = _Arrival(
+            ParamBucket.from_layout(layout, flat), self._uploads.mark(), partial(self._views, bucket, flat)
+        )
         if not torch_private.in_backward():
             # Autograd runs the newest nodes first. Made at prefetch, before the preceding unit's nodes,
             # this one waits for its download only after that unit's backward has run beside it.
@@ -98,8 +112,8 @@ class HostCopy:
         return flat
 
     def _views(self, bucket: int, flat: Tensor) -> list[Tensor]:
-        views = ParamBucket.from_layout(self._layout.buckets[bucket], flat).views()
-        return list(map(laid_out_like, self._parameters[bucket], views))
+        members = zip(self._parameters[bucket], self._layout.buckets[bucket].members, strict=True)
+        return [laid_out_like(parameter, flat, member.offset) for parameter, member in members]
 
     # The sink of gradients
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import OrderedDict
-from functools import cache, partial
+from functools import cache
 from typing import Self
 
 import torch
@@ -71,32 +71,34 @@ class _Store:
     def __init__(self, device: Device) -> None:
         self.device, self.downloads = device, Downloads(device, _AHEAD)
         self._pool = Pool(device.pin)
-        self._copies: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakValueDictionary]
-        self._copies = weakref.WeakKeyDictionary()
+        self._copies: weakref.WeakValueDictionary[tuple, _HostCopy] = weakref.WeakValueDictionary()
         self._latest: weakref.ref[_HostCopy] | None = None
         self._returned: OrderedDict[_HostCopy, tuple[Tensor, Event]] = OrderedDict()
 
     def put(self, tensor: Tensor, span: range) -> _HostCopy:
-        storage, key = tensor.untyped_storage(), (span, torch_private.version(tensor))
-        copies = self._copies.setdefault(storage, weakref.WeakValueDictionary())
-        if (copy := copies.get(key)) is None:
+        storage = tensor.untyped_storage()
+        key = weakref.ref(storage), span, torch_private.version(tensor)  # A dead reference equals no other.
+        if (copy := self._copies.get(key)) is None:
             step = 1 << max(len(span).bit_length() - 3, 0)  # Few sizes, so that varying batches reuse buffers.
             values = self._pool.empty(-(-len(span) // step) * step, torch.uint8)[: len(span)]
             source = tensor.new_empty(0, dtype=torch.uint8).set_(storage, span.start, (len(span),), (1,))
             self.downloads.start([values], [source])
-            copies[key] = copy = _HostCopy(values, self._latest)
+            self._copies[key] = copy = _HostCopy(values, self._latest)
             self._latest = weakref.ref(copy)
         return copy
 
     def get(self, copy: _HostCopy) -> Tensor:
         self.downloads.let_go()
+        in_backward = torch_private.in_backward()
+        if in_backward and not self._returned:
+            however_backward_ends(self._drop)
         buffer, arrived = self._bring(copy)
         for _ in range(_AHEAD):
             if earlier := copy.before and copy.before():
                 self._bring(copy := earlier)
         arrived.wait()
-        if torch_private.in_backward():
-            however_backward_ends(partial(self._drop, keep=0))
+        if not in_backward:
+            self._drop()
         return buffer
 
     def _bring(self, copy: _HostCopy) -> tuple[Tensor, Event]:
@@ -109,7 +111,7 @@ class _Store:
         self._returned.move_to_end(copy)
         return self._returned[copy]
 
-    def _drop(self, keep: int) -> None:
+    def _drop(self, keep: int = 0) -> None:
         while len(self._returned) > keep:
             _buffer, arrived = self._returned.popitem(last=False)[1]
             arrived.wait()

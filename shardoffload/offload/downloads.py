@@ -28,10 +28,10 @@ def is_plain_on(device: Device, tensor: Tensor) -> bool:
     return tensor.device == device.torch_device and not tensor.requires_grad and tensor.numel() > 0
 
 
-def laid_out_like(tensor: Tensor, memory: Tensor) -> Tensor:
-    """Contiguous `memory` in the tensor's shape and memory format, such as channels-last."""
+def laid_out_like(tensor: Tensor, memory: Tensor, start: int = 0) -> Tensor:
+    """Flat `memory` from `start` on, in the tensor's shape and memory format, such as channels-last."""
     dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
-    return memory.as_strided(dense.shape, dense.stride())
+    return memory.as_strided(dense.shape, dense.stride(), int(memory.storage_offset()) + start)
 
 
 class Downloads:
