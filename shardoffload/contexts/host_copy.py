@@ -20,7 +20,7 @@ from shardoffload.plan import Layout
 _log = logging.getLogger("shardoffload")
 
 # By address. The parameters keep these alive, so a later context finds them already flat and pinned.
-_flattened: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+_flattened: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 class _Land(torch.autograd.Function):
@@ -82,10 +82,9 @@ class HostCopy:
         if self.in_place(bucket):
             nothing = ParamBucket.from_layout(layout, torch.empty(0))
             return _Arrival(nothing, Event(), lambda: [parameter.detach() for parameter in parameters])
-        with torch.inference_mode(False):
-            resting, flat = self._resting(bucket), self._device.empty(layout.size, layout.dtype)
-            self._uploads.follow()
-            self._uploads.copy(flat, resting)
+        resting, flat = self._resting(bucket), self._device.empty(layout.size, layout.dtype)
+        self._uploads.follow()
+        self._uploads.copy(flat, resting)
         arrival = _Arrival(
             ParamBucket.from_layout(layout, flat), self._uploads.mark(), partial(self._views, bucket, flat)
         )
@@ -100,15 +99,20 @@ class HostCopy:
         layout, parameters = self._layout.buckets[bucket], self._parameters[bucket]
         members = zip(parameters, layout.members, strict=True)
         starts = {each.data_ptr() - member.offset * each.itemsize for each, member in members if each.numel()}
-        storage = _flattened.get(starts.pop()) if len(starts) == 1 else None
-        if storage is not None and storage.nbytes() >= layout.size * layout.dtype.itemsize:
-            return torch.empty(0, dtype=layout.dtype).set_(storage, 0, (layout.size,), (1,))
+        flat = _flattened.get(starts.pop()) if len(starts) == 1 else None
+        if flat is not None and (flat.numel(), flat.dtype) == (layout.size, layout.dtype):
+            return flat
+        return self._flatten(bucket)
+
+    @torch.inference_mode(False)
+    def _flatten(self, bucket: int) -> Tensor:
+        layout, parameters = self._layout.buckets[bucket], self._parameters[bucket]
         pages = anonymous_pages(layout.size * layout.dtype.itemsize)
         flat = tensor_over(pages, layout.size, layout.dtype, pinned(pages, self._device.pin))
         for parameter, view in zip(parameters, self._views(bucket, flat), strict=True):
             # DLPack gives each a storage object of its own, so that savers do not take them for tied.
             parameter.data = torch.from_dlpack(view.copy_(parameter.detach()))
-        _flattened[flat.data_ptr()] = flat.untyped_storage()
+        _flattened[flat.data_ptr()] = flat
         return flat
 
     def _views(self, bucket: int, flat: Tensor) -> list[Tensor]:

@@ -32,6 +32,8 @@ def tensor_over(pages: Any, numel: int, dtype: torch.dtype, when_dropped: Callab
     """A flat tensor on `pages`. `when_dropped` is called once it and all its views are gone."""
     view = memoryview(pages)
     weakref.finalize(view, when_dropped).atexit = False
+    if not torch.is_inference_mode_enabled():  # Switching it off costs more than making the tensor.
+        return torch.frombuffer(view, dtype=dtype, count=numel)
     with torch.inference_mode(False):
         return torch.frombuffer(view, dtype=dtype, count=numel)
 

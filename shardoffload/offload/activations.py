@@ -5,7 +5,6 @@ from collections import OrderedDict
 from functools import cache
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from shardoffload import torch_private
@@ -48,15 +47,10 @@ class SavedTensorOffloadContext(SavedTensorHooks):
         if not (store and is_plain_on(store.device, tensor) and only_bytes and tensor.nbytes >= _SMALLEST_BYTES):
             return None
         self._used.add(store)
-        span = _bytes_to_copy(tensor)
-        copy, dtype = store.put(tensor, span), tensor.dtype
-        geometry = int(tensor.storage_offset()) - span.start // tensor.itemsize, tensor.shape, tensor.stride()
-
-        def unpack() -> Tensor:
-            buffer = store.get(copy)
-            return buffer.new_empty(0, dtype=dtype).set_(buffer.untyped_storage(), *geometry)
-
-        return unpack
+        span = _span_to_copy(tensor)
+        copy = store.put(tensor, span)
+        geometry = tensor.shape, tensor.stride(), tensor.storage_offset() - span.start
+        return lambda: store.get(copy).as_strided(*geometry)
 
 
 class _HostCopy:
@@ -76,13 +70,12 @@ class _Store:
         self._returned: OrderedDict[_HostCopy, tuple[Tensor, Event]] = OrderedDict()
 
     def put(self, tensor: Tensor, span: range) -> _HostCopy:
-        storage = tensor.untyped_storage()
-        key = weakref.ref(storage), span, torch_private.version(tensor)  # A dead reference equals no other.
+        storage = weakref.ref(tensor.untyped_storage())  # Once dead, it equals no other.
+        key = storage, tensor.dtype, span, torch_private.version(tensor)
         if (copy := self._copies.get(key)) is None:
             step = 1 << max(len(span).bit_length() - 3, 0)  # Few sizes, so that varying batches reuse buffers.
-            values = self._pool.empty(-(-len(span) // step) * step, torch.uint8)[: len(span)]
-            source = tensor.new_empty(0, dtype=torch.uint8).set_(storage, span.start, (len(span),), (1,))
-            self.downloads.start([values], [source])
+            values = self._pool.empty(-(-len(span) // step) * step, tensor.dtype)[: len(span)]
+            self.downloads.start([values], [tensor.as_strided((len(span),), (1,), span.start)])
             self._copies[key] = copy = _HostCopy(values, self._latest)
             self._latest = weakref.ref(copy)
         return copy
@@ -104,7 +97,7 @@ class _Store:
     def _bring(self, copy: _HostCopy) -> tuple[Tensor, Event]:
         if copy not in self._returned:
             self._drop(keep=_ON_DEVICE - 1)
-            lane, buffer = self.downloads.lane, self.device.empty(len(copy.values), torch.uint8)
+            lane, buffer = self.downloads.lane, self.device.empty(copy.values.numel(), copy.values.dtype)
             lane.follow()
             lane.copy(buffer, copy.values)
             self._returned[copy] = buffer, lane.mark()
@@ -127,9 +120,9 @@ def _shared_store(device: Device) -> _Store:
     return _Store(device)
 
 
-def _bytes_to_copy(tensor: Tensor) -> range:
+def _span_to_copy(tensor: Tensor) -> range:
     """What the tensor spans, or its whole storage if that is not much more, so that sibling views share a copy."""
-    start, whole = int(tensor.storage_offset()) * tensor.itemsize, tensor.untyped_storage().nbytes()
-    elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    span = range(start, start + elements * tensor.itemsize)
+    start, whole = int(tensor.storage_offset()), tensor.untyped_storage().nbytes() // tensor.itemsize
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    span = range(start, start + reach + 1)
     return range(whole) if 2 * len(span) > whole else span
