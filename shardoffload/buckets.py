@@ -14,6 +14,8 @@ DeviceLike = torch.device | str | int | None
 # Adds a flat range of a gradient, times a factor, to a tensor.
 Deferred = Callable[[range, Tensor, float], None]
 
+_SMALL = 2**14  # elements. Below this, starting an operation on a gradient costs more than copying it.
+
 
 def default_device(device: DeviceLike) -> torch.device:
     """`None` means the GPU if there is one, else the CPU. A GPU always comes back with its index."""
@@ -118,6 +120,7 @@ class GradBucket(Bucket):
         self.positions: set[int] = set()  # of the members that have a gradient here
         self.checked_in: dict[int, Tensor] = {}
         self._deferred: list[tuple[int, Deferred]] = []
+        self._runs: list[tuple[int, Tensor]] = []  # flat gradients that `pack` has taken over, by offset
         self._collapsed = False
 
     @property
@@ -127,7 +130,7 @@ class GradBucket(Bucket):
     def reset_checked_in(self) -> None:
         self.params_checked_in = 0
         self.sent = False
-        self.positions, self.checked_in, self._deferred = set(), {}, []
+        self.positions, self.checked_in, self._deferred, self._runs = set(), {}, [], []
 
     def check_in(self, position: int, gradient: Tensor) -> None:
         """Holds a member's gradient, added to any that came before."""
@@ -152,7 +155,8 @@ class GradBucket(Bucket):
             else:
                 out[where].copy_(piece).mul_(scale)
         for position, add in self._deferred:
-            where, part = self._overlap(position, span)
+            offset, shape = self._slots[position]
+            where, part = _overlap(offset, math.prod(shape), span)
             if part:
                 add(part, out[where], scale)
         return out
@@ -163,23 +167,18 @@ class GradBucket(Bucket):
 
     def _pieces(self, span: range) -> Iterator[tuple[slice, Tensor | None]]:
         """Covers a range with the checked-in gradients, and with `None` between them."""
+        if self.checked_in:
+            self._runs = _flat_runs([(self._slots[at][0], self.checked_in.pop(at)) for at in sorted(self.checked_in)])
         reached = 0
-        for position, gradient in sorted(self.checked_in.items()):
-            where, part = self._overlap(position, span)
+        for offset, flat in self._runs:
+            where, part = _overlap(offset, flat.numel(), span)
             if part:
                 if reached < where.start:
                     yield slice(reached, where.start), None
-                self.checked_in[position] = gradient = gradient.to_dense().contiguous()
-                yield where, gradient.view(-1)[part.start : part.stop]
+                yield where, flat[part.start : part.stop]
                 reached = where.stop
         if reached < len(span):
             yield slice(reached, len(span)), None
-
-    def _overlap(self, position: int, span: range) -> tuple[slice, range]:
-        """What a member shares with a range of the bucket, counted from the range's start and from its own."""
-        offset, shape = self._slots[position]
-        start, stop = max(offset, span.start), min(offset + math.prod(shape), span.stop)
-        return slice(start - span.start, stop - span.start), range(start - offset, stop - offset)
 
     def can_add_grad_view(self, param: Tensor) -> bool:
         return param.numel() <= self._size - self._fill and param not in self._params
@@ -229,3 +228,23 @@ class GradBucket(Bucket):
         if param.grad is None:
             param.grad = param.new_empty(()).expand(param.shape)
         param.grad.data = view
+
+
+def _flat_runs(gradients: list[tuple[int, Tensor]]) -> list[tuple[int, Tensor]]:
+    """Flattens gradients that are sorted by offset, and joins small neighbours, with zeros between them."""
+    runs: list[tuple[int, list[Tensor]]] = []
+    end_of_small = -_SMALL
+    for offset, gradient in gradients:
+        flat, gap = gradient.to_dense().flatten(), offset - end_of_small
+        if flat.numel() >= _SMALL or gap >= _SMALL:
+            runs.append((offset, [flat]))
+        else:
+            runs[-1][1].extend([flat.new_zeros(gap), flat] if gap else [flat])
+        end_of_small = offset + flat.numel() if flat.numel() < _SMALL else -_SMALL
+    return [(offset, torch.cat(parts) if len(parts) > 1 else parts[0]) for offset, parts in runs]
+
+
+def _overlap(offset: int, length: int, span: range) -> tuple[slice, range]:
+    """What a member shares with a range of its bucket, counted from the range's start and from its own."""
+    start, stop = max(offset, span.start), min(offset + length, span.stop)
+    return slice(start - span.start, stop - span.start), range(start - offset, stop - offset)

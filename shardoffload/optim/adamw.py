@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,13 +20,10 @@ from shardoffload.sharding.shard import StateShard
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
-@dataclass
-class _Run:
+class _Run(NamedTuple):
     """Neighbours in a shard that take the same update."""
 
-    last_position: int
-    start: int
-    stop: int
+    span: range
     step: float
     hyperparameters: Hyperparameters
 
@@ -99,18 +96,7 @@ class AdamW(torch.optim.AdamW):
         return moment if values is None else moment.copy_(values)
 
     def _update_shard(self, shard: Shard, members: dict[int, Hyperparameters], states: dict[int, dict]) -> None:
-        runs: list[_Run] = []
-        for position in sorted(members):
-            where, step = shard.splits[position].in_shard, float(states[position]["step"]) + 1
-            run = _Run(position, where.start, where.stop, step, members[position])
-            # The padding between neighbours has no gradient, so a run may pass over it.
-            if runs and (runs[-1].last_position + 1, runs[-1].step, runs[-1].hyperparameters) == (
-                position,
-                step,
-                run.hyperparameters,
-            ):
-                run.start = runs.pop().start
-            runs.append(run)
+        runs = _runs(shard, members, states)
         weights, gradient, scale = shard.weights, shard.gradient.slab(), shard.gradient.scale
         slabs = [self._slabs[shard, key].slab for key in _MOMENTS if (shard, key) in self._slabs]
         relay = shard.tiers.relay if shard.placed.off_device else None
@@ -125,11 +111,11 @@ class AdamW(torch.optim.AdamW):
 
         def job() -> None:
             for run in runs:
-                for start in range(run.start, run.stop, stretch):
-                    update(run, slice(start, min(start + stretch, run.stop)))
+                for start in run.span[::stretch]:
+                    update(run, slice(start, min(start + stretch, run.span.stop)))
 
         shard.update(list(members), job)
-        torch._foreach_add_([state["step"] for state in states.values()], 1)
+        torch._foreach_add_([state["step"] for state in states.values()], torch.ones((), device="cpu"), alpha=1)
 
     def _update_plain(self, parameter: Tensor, hyperparameters: Hyperparameters) -> None:
         state = self.init_state(parameter, hyperparameters.amsgrad)
@@ -137,6 +123,20 @@ class AdamW(torch.optim.AdamW):
         tensors += [[state[key]] if key in state else [] for key in (*_MOMENTS, "step")]
         options: dict[str, Any] = {"has_complex": parameter.is_complex(), **vars(hyperparameters)}
         adamw(*tensors, **options)
+
+
+def _runs(shard: Shard, members: dict[int, Hyperparameters], states: dict[int, dict]) -> list[_Run]:
+    """The padding between neighbours has no gradient, so a run may pass over it."""
+
+    def alike(numbered: tuple[int, int]) -> tuple[int, float, Hyperparameters]:
+        count, position = numbered
+        return position - count, states[position]["step"].item() + 1, members[position]  # Gaps change the first.
+
+    runs = []
+    for (_, step, hyperparameters), neighbours in groupby(enumerate(sorted(members)), alike):
+        ranges = [shard.splits[position].in_shard for _, position in neighbours]
+        runs.append(_Run(range(ranges[0].start, ranges[-1].stop), step, hyperparameters))
+    return runs
 
 
 def _snapshot(group: dict[str, Any]) -> Hyperparameters:

@@ -1,5 +1,7 @@
 """The buckets beside fairscale's, and where they deliberately differ."""
 
+from unittest import mock
+
 import pytest
 import torch
 from fairscale.nn import misc as fairscale
@@ -9,6 +11,7 @@ from torch import nn
 
 import shardoffload
 from shardoffload import GradBucket, ParamBucket
+from shardoffload.plan import Unit, lay_out
 
 CPU = torch.device("cpu")
 shapes = st.lists(st.lists(st.integers(1, 4), max_size=3), min_size=1, max_size=5)
@@ -97,3 +100,20 @@ def test_a_refused_member_changes_nothing(of_gradients):
         with pytest.raises(ValueError, match=message):
             add(wrong)
     add(nn.Parameter(torch.ones(2)))
+
+
+@given(st.data(), shapes, st.sampled_from([1, 8, 2**14]), st.booleans())
+def test_packing_any_range_gives_the_gradients_where_the_layout_has_them(data, shapes, small, adding):
+    members = nn.ParameterList(parameters_of(shapes))
+    (layout,) = lay_out(members, [[Unit("", tuple(members))]]).buckets
+    bucket, whole = GradBucket.from_layout(layout, torch.empty(0), destination=0), torch.zeros(layout.size)
+    for position in data.draw(st.lists(st.integers(0, len(shapes) - 1))):
+        gradient, span = members[position].detach(), layout.members[position].span
+        bucket.check_in(position, gradient.mT.contiguous().mT if gradient.ndim > 1 else gradient)
+        whole[span.start : span.stop] += gradient.flatten()
+    cut = data.draw(st.integers(0, layout.size))
+    with mock.patch.object(shardoffload.buckets, "_SMALL", small):
+        for span in range(cut), range(cut, layout.size):
+            onto = torch.ones(len(span)) if adding else None
+            packed = bucket.pack(span, torch.full((len(span),), torch.nan), 0.5, onto)
+            torch.testing.assert_close(packed, whole[span.start : span.stop] / 2 + adding)
