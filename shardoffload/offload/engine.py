@@ -9,7 +9,6 @@ fetched by `borrow`, and the order of the last pass only guides prefetching.
 """
 
 import sys
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -24,8 +23,9 @@ from torch.utils.hooks import RemovableHandle
 from shardoffload import torch_private
 from shardoffload.buckets import GradBucket
 from shardoffload.meter import Meter
+from shardoffload.offload.backward import however_backward_ends
 from shardoffload.offload.interfaces import GradientSink, Passes, WeightSource
-from shardoffload.offload.loan import WRITTEN_IN_A_PASS, Loan, Slot
+from shardoffload.offload.loan import WRITTEN_IN_A_PASS, Loan, slots_of
 from shardoffload.offload.nested import tensors_in
 from shardoffload.offload.residency import Residency
 from shardoffload.offload.saved import SavedTensorHooks, mark_as_lent
@@ -57,7 +57,7 @@ class Engine:
         self._model, self._layout, self._meter = model, layout, meter
         self._source, self._sink, self._passes = source, sink, passes
         self._residency = Residency(source)
-        self._slots = [[_slots_of(model, member.names) for member in each.members] for each in layout.buckets]
+        self._slots = [slots_of(model, bucket) for bucket in layout.buckets]
 
         neighbours = defaultdict(list)
         for bucket in layout.buckets:
@@ -74,7 +74,7 @@ class Engine:
         self._calls: list[_Call] = []
         self._loans: dict[int, Loan] = {}
         self._forward: ExitStack | None = None
-        self._backward: weakref.finalize | None = None
+        self._backward: Callable | None = None  # while one is open, stops listening for its end
         self._unsent: dict[int, GradBucket] = {}
         self._handles: list[RemovableHandle] = []
         self.before_forward: Callable[[], None] = lambda: None  # may refuse the pass by raising
@@ -222,16 +222,12 @@ class Engine:
         with self._meter.waiting("agree"):
             self._passes.enter("backward")
         self._residency.unpark(keep=True)
-        # When backward raises, the only sign is that this callback is dropped.
-        callback = partial(self._end_backward)
-        self._backward = weakref.finalize(callback, self._end_failed_backward)
-        self._backward.atexit = False
-        torch_private.call_when_backward_ends(callback)
+        self._backward = however_backward_ends(self._end_backward, self._end_failed_backward)
 
     def _end_backward(self, failure: str | None = None) -> None:
-        backward, self._backward = self._backward, None
-        if backward:
-            backward.detach()
+        stop_listening, self._backward = self._backward, None
+        if stop_listening:
+            stop_listening()
             self._end_pass(failure)
 
     def _end_failed_backward(self) -> None:
@@ -285,8 +281,3 @@ class Engine:
 
     def _needed_by_calls(self) -> set[int]:
         return {bucket for call in self._calls for bucket in call.buckets}
-
-
-def _slots_of(model: nn.Module, names: tuple[str, ...]) -> list[Slot]:
-    paths = (name.rpartition(".") for name in names)
-    return [(torch_private.parameter_slots(model.get_submodule(owner)), key) for owner, _, key in paths]

@@ -1,20 +1,40 @@
 """Puts plain tensors in a module's parameter slots for a while, and catches their gradients."""
 
+import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shardoffload import torch_private
+from shardoffload.offload.nested import map_tensors
+from shardoffload.plan import BucketLayout
 
-Slot = tuple[dict[str, Any], str]  # a module's parameters, and a key in them
 Receive = Callable[[dict[int, Tensor]], dict[int, Tensor]]  # gradients by position
 
 WRITTEN_IN_A_PASS = (
     "was written inside a forward or backward, where each rank has only a passing copy. "
     "Change weights between steps, inside summon_full_params() if whole tensors are needed."
 )
+
+
+class Slot(NamedTuple):
+    """A place where a module holds a member of a bucket."""
+
+    holder: dict[str, Any]
+    key: str
+    position: int
+    parameter: Tensor
+
+
+def slots_of(model: nn.Module, bucket: BucketLayout) -> list[Slot]:
+    slots = []
+    for position, member in enumerate(bucket.members):
+        for owner, _, key in (name.rpartition(".") for name in member.names):
+            holder = torch_private.parameter_slots(model.get_submodule(owner))
+            slots.append(Slot(holder, key, position, holder[key]))
+    return slots
 
 
 class _Lent(nn.Parameter):
@@ -28,6 +48,31 @@ class _Lent(nn.Parameter):
     def data(self, values: Tensor) -> None:
         if values is not self:  # `module.to()` assigns even when it has nothing to change.
             raise RuntimeError(f"A weight {WRITTEN_IN_A_PASS}")
+
+
+class _Overdue(_Lent):
+    """A weight that was kept after its loan, as in a cached list. Once out of date, it stands for its parameter."""
+
+    parameter: Tensor
+    lent_at: int  # the version
+
+    @classmethod
+    @torch_private.never_compile
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def current(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor, _Overdue):
+                return tensor
+            return tensor.as_subclass(Tensor) if torch_private.version(tensor) == tensor.lent_at else tensor.parameter
+
+        with torch_private.without_torch_function():
+            args, kwargs = map_tensors(current, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return copy.deepcopy(self.parameter, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.parameter.__reduce_ex__(protocol)
 
 
 class _Lend(torch.autograd.Function):
@@ -59,7 +104,7 @@ class Loan:
         views: Sequence[Tensor],
         stamps: Sequence[Tensor],
         anchors: Sequence[Tensor],
-        slots: Sequence[Sequence[Slot]],
+        slots: Sequence[Slot],
         receive: Receive,
     ) -> None:
         # Like a parameter, a lent weight requires grad even if the mode it was lent in records nothing.
@@ -69,17 +114,19 @@ class Loan:
                 tracked = _Lend.apply(receive, trainable, *(anchors[at] for at in trainable))
                 for at, weight in zip(trainable, tracked, strict=True):
                     self.weights[at] = weight
-        self._versions = list(map(torch_private.version, self.weights))
-        self._displaced = []
-        for weight, its_slots in zip(self.weights, slots, strict=True):
+        self._slots, self._versions = slots, list(map(torch_private.version, self.weights))
+        for weight in self.weights:
             weight.__class__ = _Lent
-            for parameters, key in its_slots:
-                self._displaced.append((parameters, key, parameters[key]))
-                parameters[key] = weight
+        for holder, key, position, parameter in slots:
+            if holder.get(key) is parameter:  # What `torch.func.functional_call` has put there stays.
+                holder[key] = self.weights[position]
 
     def end(self) -> list[int]:
         """Puts the parameters back, and returns the positions of any weights that were written."""
-        for parameters, key, parameter in reversed(self._displaced):
-            parameters[key] = parameter
-        versions = map(torch_private.version, self.weights)
+        versions = list(map(torch_private.version, self.weights))
+        for holder, key, position, parameter in self._slots:
+            weight: Any = self.weights[position]
+            weight.__class__, weight.parameter, weight.lent_at = _Overdue, parameter, versions[position]
+            if holder.get(key) is weight:
+                holder[key] = parameter
         return [at for at, (now, then) in enumerate(zip(versions, self._versions, strict=True)) if now != then]

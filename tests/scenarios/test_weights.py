@@ -343,6 +343,33 @@ def test_weights_that_are_swapped_in_are_never_silently_ignored():
     train_both(model, reference, steps=1)
 
 
+@everywhere
+def test_forward_may_call_a_block_with_other_weights(setup):
+    def with_half_its_gain(block, hidden):
+        return torch.func.functional_call(block, {"gain": torch.tensor(0.35)}, hidden)
+
+    train_both(*wrap_with_reference(Routed(), setup), along((0, 1, 2), run=with_half_its_gain))
+
+
+class CachesItsWeights(TinyModel):
+    """Remembers, in its first forward, the tensors that it finds in a block."""
+
+    cached = None
+
+    def forward(self, tokens):
+        self.blocks[0](hidden := self.embedding(tokens))
+        self.cached = self.cached or [self.blocks[0].up.weight, self.blocks[0].up.bias]
+        return super().forward(tokens) + nn.functional.linear(hidden, *self.cached).square().mean()
+
+
+@everywhere
+def test_weights_that_a_model_keeps_from_one_forward_follow_their_parameters(setup):
+    model, reference = wrap_with_reference(CachesItsWeights(), setup)
+    backward_on_both(model, reference, 9)  # The second use comes before any update.
+    train_both(model, reference)
+    torch.testing.assert_close(model.cached[1].detach().sum(), reference.cached[1].detach().sum())
+
+
 @pytest.mark.parametrize("write", ["in place", "through data", "by assigning data"])
 @everywhere
 def test_writing_a_weight_inside_forward_is_a_clear_error(setup, write):
