@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from shardoffload.comm import GlooMailboxes, Mailboxes, Ranks, SharedMailboxes, map_shared
+from shardoffload.comm import GlooMailboxes, Ranks, SharedMailboxes, map_shared
 from shardoffload.memory import Device, Slab, Tiers
 from shardoffload.memory.host import HEADROOM, available_memory, return_freed_memory, staying_on
 from shardoffload.memory.pages import pinned, tensor_over
@@ -23,6 +23,8 @@ from shardoffload.sharding.exchange import Exchange
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.piece import Split
 from shardoffload.sharding.shard import Shard
+from shardoffload.sharding.transports import DeviceTransport, HostTransport
+from shardoffload.sharding.weights import WeightShard
 
 _log = logging.getLogger("shardoffload")
 
@@ -57,7 +59,8 @@ def shard_model(
         tiers, backlog = Tiers(device, plan, placement.disk_path), Backlog(meter, device.near_cores)
         with staying_on(device.near_cores):
             shards = _allocate_shards(layout, plan, shared, ranks, tiers, backlog)
-    exchange = Exchange(shards, shared, plan, ranks, device, _mailboxes(layout, boxes, ranks, device, tiers), meter)
+    transport = DeviceTransport(ranks, device, meter) if device.accelerator else _on_host(layout, boxes, ranks, tiers)
+    exchange = Exchange(shards, plan.machine, ranks, device, transport, meter)
     keep = [index for index, placed in enumerate(plan.tiers) if placed.keep_gathered]
     offloading = SavedTensorOffloadContext(device=device)
     saved_tensor_hooks = (lambda: offloading) if placement.activations == "cpu" and device.accelerator else None
@@ -111,13 +114,11 @@ def _map_shared_regions(layout: Layout, plan: MemoryPlan, ranks: Ranks, device: 
     return {key: part.view(dtype).data for (key, (_, dtype)), part in zip(wanted.items(), parts, strict=True)}
 
 
-def _mailboxes(layout: Layout, shared: Tensor | None, ranks: Ranks, device: Device, tiers: Tiers) -> Mailboxes | None:
-    if device.accelerator:
-        return None
+def _on_host(layout: Layout, shared: Tensor | None, ranks: Ranks, tiers: Tiers) -> HostTransport:
     box_bytes = mailbox_bytes(layout)
     mailboxes = GlooMailboxes(ranks, box_bytes) if shared is None else SharedMailboxes(ranks, box_bytes, shared)
     tiers.charge(mailboxes, "cpu", "buffers", all_mailbox_bytes(layout))
-    return mailboxes
+    return HostTransport(ranks, mailboxes)
 
 
 def _allocate_shards(
@@ -130,9 +131,10 @@ def _allocate_shards(
             tiers.charge(resting, "cpu", "params", resting.open().nbytes)
         else:
             resting = tiers.allocate(placed.params, "params", bucket.shard_size, resting_dtype(bucket), pin=True)
-        shards.append(shard := Shard(bucket, placed, resting, ranks, tiers, backlog, plan.machine.accelerator))
+        weights = WeightShard(bucket, resting, shared.get(bucket.index), ranks.sequencer, backlog)
         if bucket.trainable:
-            shard.weights.allocate_master(placed, tiers)
+            weights.allocate_master(placed, tiers)
+        shards.append(Shard(bucket, placed, weights, ranks, tiers, backlog, plan.machine.accelerator))
         ranks.report_progress()
     return shards
 

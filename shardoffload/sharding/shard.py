@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardoffload.comm import Ranks
-from shardoffload.memory import Slab, Tiers
+from shardoffload.memory import Tiers
 from shardoffload.plan import BucketLayout, BucketTiers, Tier
 from shardoffload.sharding.backlog import Backlog
 from shardoffload.sharding.gradient import GradientShard
@@ -22,7 +22,7 @@ class Shard:
         self,
         layout: BucketLayout,
         placed: BucketTiers,
-        resting: Slab,
+        weights: WeightShard,
         ranks: Ranks,
         tiers: Tiers,
         backlog: Backlog,
@@ -30,7 +30,7 @@ class Shard:
     ) -> None:
         self.layout, self.placed, self.ranks, self.tiers, self.backlog = layout, placed, ranks, tiers, backlog
         self.splits = [Split(layout, position, ranks, tiers) for position in range(len(layout.members))]
-        self.weights = WeightShard(layout, resting, ranks.sequencer, backlog)
+        self.weights = weights
         self.gradient = GradientShard(self.splits, placed.grads, self.weights, backlog)
         self.parameters: list[Tensor] = []
         # Users' hooks by position, and this backward's own gradient, kept apart until they have seen it.

@@ -17,8 +17,11 @@ from shardoffload.sharding.piece import Split, assign
 class WeightShard:
     """`resting` is what gets gathered. Optimizers write `master`, which is the same slab if it can be."""
 
-    def __init__(self, layout: BucketLayout, resting: Slab, sequencer: Sequencer, backlog: Backlog) -> None:
+    def __init__(
+        self, layout: BucketLayout, resting: Slab, shared: Tensor | None, sequencer: Sequencer, backlog: Backlog
+    ) -> None:
         self.resting = self.master = resting
+        self.shared = shared  # the whole weights, of which `resting` is a part, if all ranks map them
         self.stamps = [torch.empty(0, device="cpu") for _ in layout.members]
         self.unfilled: set[int] = set()  # positions that were built on the meta device, and not yet loaded
         self.update: Future | None = None
