@@ -1,5 +1,6 @@
 """What we need from torch that is private or differs between releases. Tests pin each item."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import _muon
 
 # Renamed in torch 2.13.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 fused_adamw = torch._fused_adamw_
+orthogonalize, muon_learning_rate = _muon._zeropower_via_newtonschulz, _muon._adjust_lr
 never_compile = torch._disable_dynamo  # Unlike torch.compiler.disable, it does not import the compiler.
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 in_func_transform = torch._C._are_functorch_transforms_active
@@ -105,3 +108,18 @@ def written_arguments(operation: Any) -> list[tuple[int, str]]:
     """The position and name of each argument that an aten operation writes."""
     arguments = enumerate(operation._schema.arguments)
     return [(at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write]
+
+
+def divert_muon(optimizer: Any, kind: type, step: Callable[[dict[str, Any], list], None]) -> None:
+    """Muon leaves parameters of one kind to `step`, which gets a group and their (weight, gradient, momentum)."""
+    alive: Any = weakref.proxy(optimizer)  # A cycle would keep a deleted optimizer's state in memory.
+
+    def init_group(group: dict[str, Any], *others: list) -> bool:
+        chosen: tuple[list, ...] = ([], [], [])
+        for wanted, lists in (True, chosen), (False, others):
+            parameters = [each for each in group["params"] if isinstance(each, kind) == wanted]
+            _muon.Muon._init_group(alive, {"params": parameters}, *lists)
+        step(group, list(zip(*chosen, strict=True)))
+        return False  # "has complex parameters", which Muon has just refused
+
+    optimizer._init_group = never_compile(init_group)

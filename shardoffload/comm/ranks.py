@@ -40,6 +40,8 @@ def join_default_group(device: torch.device, timeout: timedelta) -> dist.Process
 def _leave_default_group() -> None:
     # After an uncaught exception, NCCL could wait here for ranks that have yet to hear of it.
     if dist.is_initialized() and not hasattr(sys, "last_value"):
+        for sequencer in _sequencers.values():
+            sequencer.resign()  # It could also wait for ranks that are waiting for this one's vote.
         dist.destroy_process_group()
 
 
@@ -47,7 +49,7 @@ class Ranks:
     """Each run of `shard_size` consecutive ranks holds one whole model. The runs are replicas."""
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device, timeout: timedelta) -> None:
-        self._group, self._device = group, device
+        self._group, self.device = group, device
         self._carries_host_tensors = group is None or "cpu:" in dist.get_backend_config(group)
         if device.type == "cpu" and not self._carries_host_tensors:
             raise ValueError("The process group cannot carry CPU tensors. Use gloo, or compute on a GPU.")
@@ -94,7 +96,7 @@ class Ranks:
 
     def average_replicas(self, flat: Tensor) -> None:
         """Through the device wherever there is NCCL, because gloo cannot use the hosts' fast network."""
-        nccl = self._device.type == "cuda" and "nccl" in dist.get_backend_config(self._replica_group)
+        nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config(self._replica_group)
         self._carry(flat.div_(self.replicas), lambda part: dist.all_reduce(part, group=self._replica_group), nccl)
 
     def all_gather(self, flat: Tensor) -> None:
@@ -106,6 +108,15 @@ class Ranks:
         """In place: this rank's shard of `flat` becomes the sum."""
         if self.shard_group is not None:
             torch_private.reduce_scatter(self.own_shard(flat), flat, group=self.shard_group)
+
+    def all_to_all(self, purpose: str, outgoing: Tensor, to_each: list[int], from_each: list[int]) -> Tensor:
+        """Sends each rank of the replica its run of a flat tensor on the device, and returns those it gets."""
+        if self.shard_group is None:
+            return outgoing
+        incoming = outgoing.new_empty(sum(from_each))
+        self.meet(purpose)
+        dist.all_to_all_single(incoming, outgoing, from_each, to_each, group=self.shard_group)
+        return incoming
 
     def own_shard(self, flat: Tensor) -> Tensor:
         return flat.view(self.shard_size, -1)[self.shard_rank]
@@ -120,7 +131,7 @@ class Ranks:
             collective(flat)
             return
         for part in flat.split(_STAGING_ELEMENTS):
-            collective(staged := part.to(self._device))
+            collective(staged := part.to(self.device))
             part.copy_(staged)
 
     def _subgroup(self, members: range) -> dist.ProcessGroup | None:

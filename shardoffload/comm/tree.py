@@ -1,7 +1,9 @@
 """One small all-reduce over the tree of ranks, which ends in a result or in an error that says why."""
 
+import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -56,6 +58,12 @@ class Tree:
             raise
         finally:
             self._awaited = None
+
+    def resign(self) -> None:
+        """Whoever waits for this rank's next value hears at once that there will be none."""
+        for link in filter(None, [self._parent, *self._children]):
+            with suppress(OSError):
+                link.socket.shutdown(socket.SHUT_WR)
 
     def _send(self, link: Link, value: Any, timeout: timedelta) -> None:
         self._awaited = link

@@ -35,7 +35,10 @@ class Split:
     @cached_property
     def span(self) -> range:
         """This rank's range of the flattened tensor."""
-        return self.bucket.member_span(self.position, self.ranks.shard_rank)
+        return self.span_on(self.ranks.shard_rank)
+
+    def span_on(self, shard_rank: int) -> range:
+        return self.bucket.member_span(self.position, shard_rank)
 
     @cached_property
     def in_shard(self) -> slice:

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 from shardoffload import RankError
 from shardoffload.comm import watchdog
+from shardoffload.comm.ranks import _leave_default_group
 from tests.ranks import Ranks, run_on_ranks
 from tests.reference import SETUPS, TinyModel, call_model, sgd, train_both, wrap_with_reference
 
@@ -160,6 +162,21 @@ def leaves_early(needed):
 def test_a_clean_exit_is_an_error_only_for_a_rank_that_needs_it(fresh_ranks, needed, outcome):
     (ranks := fresh_ranks(2)).start(leaves_early, needed)
     assert outcome in next(answers(ranks, [0]))
+
+
+def leaves_early_through_a_backend_that_waits_for_the_others():
+    model, _ = wrap_with_reference(TinyModel())
+    if dist.get_rank() == 1:
+        with mock.patch.object(dist, "destroy_process_group", get_stuck):
+            _leave_default_group()
+    with pytest.raises(RankError) as caught:
+        call_model(model, 0, 0)
+    return str(caught.value)
+
+
+def test_a_rank_is_known_to_have_left_before_its_backend_lets_it_go(fresh_ranks):
+    (ranks := fresh_ranks(2)).start(leaves_early_through_a_backend_that_waits_for_the_others)
+    assert "Rank 1 exited" in next(answers(ranks, [0]))
 
 
 def slow_but_progressing():

@@ -126,3 +126,22 @@ def test_a_modules_parameter_slots_can_be_replaced():
 def test_a_view_knows_its_base():
     base = torch.ones(2, 2)
     assert torch_private.viewed(base.T[0]) is torch_private.viewed(base) is base
+
+
+def test_muon_can_be_made_to_leave_some_parameters_to_others():
+    class Diverted(nn.Parameter):
+        pass
+
+    class LeftAloneByOurHook(torch.optim.Muon):
+        pass
+
+    ours, stock, seen = Diverted(torch.zeros(2, 3)), nn.Parameter(torch.zeros(2, 3)), []
+    ours.grad = stock.grad = gradient = torch.arange(6.0).view(2, 3)
+    optimizer = LeftAloneByOurHook([ours, stock], lr=0.5, momentum=0)
+    torch_private.divert_muon(optimizer, Diverted, lambda group, diverted: seen.extend([group, *diverted]))
+    optimizer.step()
+    group, (weight, its_gradient, momentum) = seen
+    assert weight is ours and its_gradient is gradient and momentum is optimizer.state[ours]["momentum_buffer"]
+    assert not ours.any()
+    update = torch_private.orthogonalize(gradient, group["ns_coefficients"], group["ns_steps"], group["eps"])
+    assert torch.equal(stock, -torch_private.muon_learning_rate(0.5, None, stock.shape) * update.float())

@@ -3,15 +3,20 @@
 import copy
 import inspect
 import os
+import weakref
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import shardoffload
+from shardoffload import torch_private
+from shardoffload.optim import muon
 from shardoffload.sharding import ShardedTensor
 from shardoffload.sharding.piece import Piece
 from tests.reference import (
@@ -27,7 +32,7 @@ from tests.scenarios.harness import everywhere, on_ranks
 
 KINDS = {name: kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
 STOCK = sorted(KINDS.keys() - {"Optimizer", "SparseAdam", "LBFGS"})
-NEED_WHOLE_TENSORS = {"Adafactor", "Muon", "Rprop"}
+NEED_WHOLE_TENSORS = {"Adafactor", "Rprop"}
 OPTIONS = {"lr": 0.01, "weight_decay": 0.1, "momentum": 0.9, "nesterov": True, "amsgrad": True, "centered": True}
 
 
@@ -64,6 +69,44 @@ def test_every_stock_optimizer(setup, name):
     model, reference = wrap_with_reference(TinyModel(blocks=1), setup)
     for make in forms_of(name):
         step_both(model, reference, make)
+
+
+@pytest.mark.parametrize("options", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 2}])
+@everywhere
+def test_muon_orthogonalizes_each_matrix_on_one_rank(setup, options):
+    model, reference = wrap_with_reference(TinyModel(tied=False), setup)
+    with mock.patch.object(torch_private, "orthogonalize", side_effect=torch_private.orthogonalize) as calls:
+        step_both(model, reference, partial(torch.optim.Muon, lr=0.1, **options), steps=3)
+    counts = model.ranks.gather("count", calls.call_count)
+    assert sum(counts) == 3 * 8 and min(counts) >= 3 * 2
+
+
+@on_ranks(1, 2, 4)
+def test_muon_over_replicas_several_models_and_a_plain_parameter():
+    pairs = [wrap_with_reference(TinyModel(blocks=1), shard_size=min(size, dist.get_world_size())) for size in (2, 4)]
+    plain = [nn.Parameter(torch.ones(3, 5)) for _ in range(2)]
+    matrices = [[p for pair in pairs for p in pair[side].parameters() if p.ndim == 2] for side in range(2)]
+    optimizers = [torch.optim.Muon([own, *each], lr=0.1) for own, each in zip(plain, matrices, strict=True)]
+    for step in range(2):
+        for ours, theirs in zip([plain[0], *matrices[0]], [plain[1], *matrices[1]], strict=True):
+            theirs.grad = torch.randn(theirs.shape) if step or len(theirs) != 11 else None
+            ours.grad = copy.deepcopy(theirs.grad)
+        for each in optimizers:
+            each.step()
+    torch.testing.assert_close(*plain)
+    for pair in pairs:
+        assert_same_weights(*pair)
+    optimizer = weakref.ref(optimizers.pop(0))
+    assert optimizer() is None
+
+
+@given(st.lists(st.integers(0, 100)), st.integers(1, 5))
+def test_dealing_gives_out_everything_once_and_bounds_each_hand(costs, owners):
+    rounds = list(muon.deal(costs, owners))
+    assert sorted(index for hands in rounds for hand in hands for index in hand) == list(range(len(costs)))
+    for hands in rounds:
+        assert max(sum(costs[index] for index in hand) for hand in hands) == costs[hands[0][0]]
+    assert all(all(hands) for hands in rounds[:-1])
 
 
 @pytest.mark.parametrize("line_search", [None, "strong_wolfe"])
