@@ -21,7 +21,7 @@ from benchmarks.job import Failure, Job, Outcome
 from benchmarks.launch import launch
 from benchmarks.report import case_table, summary_table
 from benchmarks.results import compare
-from benchmarks.systems import SYSTEMS
+from benchmarks.systems import CONTENDERS, SYSTEMS
 
 RECORDED_PACKAGES = {"shardoffload", "torch", "transformers", "deepspeed", "fairscale"}
 
@@ -48,11 +48,16 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--ranks", type=positive, help="default: the case's")
     parser.add_argument("--rounds", type=positive, default=3, help="runs per system (default: %(default)s)")
     parser.add_argument("--steps", type=positive, default=6, help="timed per run (default: %(default)s)")
-    parser.add_argument("--quick", action="store_true", help="share processes, warm up once and skip memory")
+    parser.add_argument(
+        "--interleave", action="store_true", help="alternate single steps in one set of processes, and skip memory"
+    )
     parser.add_argument("--timeout", type=positive, default=1200, help="seconds a run (default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
     parser.add_argument("--verbose", action="store_true", help="show the ranks' output")
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    if arguments.interleave and arguments.device != "cpu":
+        parser.error("--interleave is for the CPU: beside a device, one system's update would run in another's step.")
+    return arguments
 
 
 def chosen_cases(arguments: argparse.Namespace) -> dict[str, Case]:
@@ -63,15 +68,14 @@ def chosen_cases(arguments: argparse.Namespace) -> dict[str, Case]:
 
 def run_rounds(name: str, case: Case, arguments: argparse.Namespace) -> dict[str, list[Outcome]]:
     """Systems take turns within each round, so a slow spell of the machine does not fall on one alone."""
-    systems = arguments.systems or [
-        system for system in SYSTEMS if SYSTEMS[system].usual or system in case.extra_systems
-    ]
+    usual = CONTENDERS if arguments.interleave else [system for system in SYSTEMS if SYSTEMS[system].usual]
+    systems = arguments.systems or [*usual, *case.extra_systems]
     outcomes: dict[str, list[Outcome]] = {system: [] for system in systems}
     for number in range(1, arguments.rounds + 1):
         sound = [system for system in systems if not any(isinstance(each, Failure) for each in outcomes[system])]
         jobs = [Job(case, system, arguments.device, arguments.steps) for system in sound]
-        quickly = [replace(job, warm_up_steps=1, memory_steps=0) for job in jobs]
-        for together in [quickly] if arguments.quick and jobs else [[job] for job in jobs]:
+        interleaved = [replace(job, memory_steps=0) for job in jobs]
+        for together in [interleaved] if arguments.interleave and jobs else [[job] for job in jobs]:
             for job, outcome in zip(together, launch(together, arguments.timeout, arguments.verbose), strict=True):
                 outcomes[job.system].append(outcome)
                 status = "failed" if isinstance(outcome, Failure) else f"{median(outcome.step_seconds):.3f} s"

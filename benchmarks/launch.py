@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.job import Failure, Job, Measurement, Outcome
+from benchmarks.job import Failure, Job, Outcome
 
 JOB_FILE = "job.pickle"
 OUTCOME_FILE = "outcome.pickle"
@@ -28,7 +28,7 @@ def launch(jobs: list[Job], timeout_seconds: float, verbose: bool = False) -> li
     return [outcome] if len(jobs) == 1 else [launch([job], timeout_seconds, verbose)[0] for job in jobs]
 
 
-def _launch_together(jobs: list[Job], timeout_seconds: float, verbose: bool) -> list[Measurement] | Failure:
+def _launch_together(jobs: list[Job], timeout_seconds: float, verbose: bool) -> list[Outcome] | Failure:
     with tempfile.TemporaryDirectory(prefix="shardoffload-benchmark-") as name:
         directory = Path(name)
         (directory / JOB_FILE).write_bytes(pickle.dumps(jobs))

@@ -69,6 +69,8 @@ def _summary_cells(comparison: Comparison, row: Row) -> Cells:
             cells["x its time above floor"] = f"{(row.seconds - floor) / (fastest.seconds - floor):.2f}"
         if row.peak_pss:
             cells["x leanest one's PSS"] = f"{row.peak_pss / min(peer.peak_pss for peer in peers):.2f}"
+    if peers := peers + comparison.with_role("sharding peer"):
+        cells["x fastest sharding peer"] = f"{row.seconds / min(peer.seconds for peer in peers):.2f}"
     return cells
 
 

@@ -6,7 +6,8 @@ import pickle
 import sys
 import time
 from contextlib import suppress
-from itertools import pairwise
+from copy import deepcopy
+from itertools import islice, pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,12 +15,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.job import Failure, Job, Measurement
+from benchmarks.job import Failure, Job, Measurement, Outcome
 from benchmarks.launch import JOB_FILE, OUTCOME_FILE
 from benchmarks.memory import peak_pss_during, summed_pss
 from benchmarks.models import build_batches, build_model
 from benchmarks.systems import SYSTEMS
-from benchmarks.systems.base import Setting
+from benchmarks.systems.base import BaseRunner, Setting, Unsupported
 
 
 def join_ranks(job: Job) -> torch.device:
@@ -32,10 +33,24 @@ def join_ranks(job: Job) -> torch.device:
     return device
 
 
-def measure(job: Job, device: torch.device, directory: Path) -> Measurement:
-    gc.collect()  # An earlier job's model
+def run_jobs(jobs: list[Job], device: torch.device, directory: Path) -> list[Outcome]:
+    """The jobs differ only in their system."""
+    setting = Setting(jobs[0].case, device, simulate_device=jobs[0].device == "simulated", scratch=directory)
+    model, runners, outcomes = build_model(setting.case, device), {}, {}
+    for job in jobs:
+        try:
+            runners[job] = SYSTEMS[job.system].start(model if job is jobs[-1] else deepcopy(model), setting)
+        except Unsupported as error:
+            outcomes[job] = Failure(str(error))
+    del model
+    outcomes.update(zip(runners, measure(list(runners.values()), jobs[0], device), strict=True))
+    return [outcomes[job] for job in jobs]
+
+
+def measure(runners: list[BaseRunner], job: Job, device: torch.device) -> list[Measurement]:
+    """The systems take turns step by step."""
     on_gpu = device.type == "cuda"
-    observers = dist.new_group(backend="gloo")  # Keeps our own messages out of the system's way.
+    observers = dist.new_group(backend="gloo")  # Keeps our own messages out of the systems' way.
 
     def from_all_ranks(value: Any) -> list[Any]:
         values = [None] * dist.get_world_size()
@@ -48,8 +63,6 @@ def measure(job: Job, device: torch.device, directory: Path) -> Measurement:
         dist.barrier(observers)
         return time.perf_counter()
 
-    setting = Setting(job.case, device, simulate_device=job.device == "simulated", scratch=directory)
-    runner = SYSTEMS[job.system].start(build_model(job.case, device), setting)
     total_steps = job.warm_up_steps + job.steps + job.memory_steps
     batches = iter(build_batches(job.case, total_steps, dist.get_rank(), device))
     losses: list[float] = []
@@ -57,9 +70,10 @@ def measure(job: Job, device: torch.device, directory: Path) -> Measurement:
     def run(steps: int) -> list[float]:
         # Steps are timed end to end with no gaps, so work that one leaves running is paid for by the next.
         times = [time_when_all_are_done()]
-        for _ in range(steps):
-            losses.append(runner.step(next(batches)).item())
-            times.append(time_when_all_are_done())
+        for batch in islice(batches, steps):
+            for runner in runners:
+                losses.append(runner.step(batch).item())
+                times.append(time_when_all_are_done())
         return [end - start for start, end in pairwise(times)]
 
     pids = from_all_ranks(os.getpid())
@@ -73,17 +87,14 @@ def measure(job: Job, device: torch.device, directory: Path) -> Measurement:
     step_seconds = run(job.steps)
     pss_drift = summed_pss(watched) - pss_before
     peak_pss = peak_pss_during(lambda: run(job.memory_steps), watched)
+    peak_device_memory = max(from_all_ranks(torch.cuda.max_memory_allocated())) if on_gpu else None
 
-    return Measurement(
-        step_seconds=step_seconds,
-        losses=[fmean(of_step) for of_step in zip(*from_all_ranks(losses), strict=True)],
-        peak_pss=peak_pss,
-        pss_drift=pss_drift,
-        peak_device_memory=max(from_all_ranks(torch.cuda.max_memory_allocated())) if on_gpu else None,
-    )
+    mean_losses = [fmean(of_step) for of_step in zip(*from_all_ranks(losses), strict=True)]
+    turns = [slice(turn, None, len(runners)) for turn in range(len(runners))]
+    return [Measurement(step_seconds[own], mean_losses[own], peak_pss, pss_drift, peak_device_memory) for own in turns]
 
 
-def publish(outcome: list[Measurement] | Failure, directory: Path) -> None:
+def publish(outcome: list[Outcome] | Failure, directory: Path) -> None:
     """The first outcome stands: once one rank has failed, the others only report losing it."""
     draft = directory / f"draft-{os.getpid()}"
     draft.write_bytes(pickle.dumps(outcome))
@@ -95,12 +106,12 @@ def main(directory: Path) -> None:
     try:
         jobs = pickle.loads((directory / JOB_FILE).read_bytes())
         device = join_ranks(jobs[0])
-        measurements = [measure(job, device, directory) for job in jobs]
+        outcomes = run_jobs(jobs, device, directory)
     except Exception as error:
         publish(Failure(f"{type(error).__name__}: {error}"), directory)
         raise
     if dist.get_rank() == 0:
-        publish(measurements, directory)
+        publish(outcomes, directory)
     dist.destroy_process_group()
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class System:
     module: str
-    role: Literal["floor", "ours", "offloading peer", "peer"]
+    role: Literal["floor", "ours", "offloading peer", "sharding peer", "peer"]
     options: dict[str, Any] = field(default_factory=dict)
     usual: bool = True  # otherwise it runs only when a case or the command line names it
 
@@ -34,11 +34,21 @@ SYSTEMS = {
     "shardoffload-disk": System("ours", "ours", {"tier": "disk"}, usual=False),
     "shardoffload-on-device": System("ours", "ours", {"tier": "device"}, usual=False),
     "ddp": System("ddp", "peer"),
-    "fairscale": System("fairscale_oss", "peer"),
+    "fairscale": System("fairscale_oss", "sharding peer"),
     "fsdp2-offload": System("fsdp2", "offloading peer"),
     "fsdp2-offload-keep-weights": System("fsdp2", "offloading peer", {"reshard": False}),
-    "fsdp2-on-device": System("fsdp2", "peer", {"offload": False}, usual=False),
+    "fsdp2-on-device": System("fsdp2", "sharding peer", {"offload": False}, usual=False),
     "deepspeed-zero2": System("deepspeed_zero", "offloading peer", {"stage": 2}),
     "deepspeed-zero3": System("deepspeed_zero", "offloading peer", {"stage": 3}),
     "deepspeed-reflow": System("deepspeed_zero", "offloading peer", {"stage": 3, "reflow": True}, usual=False),
 }
+
+# Ours, and the fastest form of each library that shards: as many as fit in one set of processes.
+CONTENDERS = [
+    FLOOR,
+    "shardoffload",
+    "shardoffload-no-shared-memory",
+    "fairscale",
+    "fsdp2-offload-keep-weights",
+    "deepspeed-zero2",
+]
