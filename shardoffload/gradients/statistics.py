@@ -62,19 +62,33 @@ def select(values: np.ndarray, rank: int) -> float:
 
     Two values from a sample nearly always bracket the answer, so one vectorised pass leaves a twentieth of
     the rest. The bounds themselves are counted and not kept, so a gradient full of zeros is no slower.
+    On one of those, `np.partition` takes a hundred times as long.
     """
-    random = np.random.default_rng(0)
     while (count := len(values)) > 4 * _SAMPLE:
-        sample, expected = np.sort(values[random.integers(count, size=_SAMPLE)]), rank * _SAMPLE // count
-        low, high = sample[max(expected - _MARGIN, 0)], sample[min(expected + _MARGIN, _SAMPLE - 1)]
+        low, high = _bracket(values, rank)
         above_low, below_high = values > low, values < high
-        if rank < (up_to_low := count - int(np.count_nonzero(above_low))):
-            if rank >= np.count_nonzero(kept := values < low):
+        up_to_low = count - _count(above_low)
+        if rank < up_to_low:
+            kept = values < low
+            if rank >= _count(kept):
                 return float(low)
-        elif rank >= np.count_nonzero(below_high):
-            if (rank := rank - count + int(np.count_nonzero(kept := values > high))) < 0:
+        elif rank >= _count(below_high):
+            kept = values > high
+            rank -= count - _count(kept)
+            if rank < 0:
                 return float(high)
         else:
-            kept, rank = np.logical_and(above_low, below_high, out=above_low), rank - up_to_low
+            kept = np.logical_and(above_low, below_high, out=above_low)
+            rank -= up_to_low
         values = values.compress(kept)
     return float(np.sort(values)[rank])
+
+
+def _bracket(values: np.ndarray, rank: int) -> tuple[np.floating, np.floating]:
+    sample = np.sort(values[np.random.default_rng(0).integers(len(values), size=_SAMPLE)])
+    expected = rank * _SAMPLE // len(values)
+    return sample[max(expected - _MARGIN, 0)], sample[min(expected + _MARGIN, _SAMPLE - 1)]
+
+
+def _count(mask: np.ndarray) -> int:
+    return int(np.count_nonzero(mask))

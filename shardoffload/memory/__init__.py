@@ -4,6 +4,7 @@ from shardoffload.memory.cuda import CudaDevice
 from shardoffload.memory.device import Device, Event, Lane
 from shardoffload.memory.relay import Relay
 from shardoffload.memory.select import open_device
-from shardoffload.memory.tiers import Slab, Tiers
+from shardoffload.memory.slabs import Slab
+from shardoffload.memory.tiers import Tiers
 
 __all__ = ["CudaDevice", "Device", "Event", "Lane", "Relay", "Slab", "Tiers", "open_device"]

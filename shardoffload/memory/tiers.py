@@ -7,13 +7,13 @@ from itertools import cycle
 
 import torch
 from humanfriendly import format_size
-from torch import Tensor
 
 from shardoffload.errors import MemoryBudgetError
 from shardoffload.memory.device import Device
 from shardoffload.memory.disk import Scratch
-from shardoffload.memory.pages import anonymous_pages, pinned, tensor_over
+from shardoffload.memory.pages import Pin, anonymous_pages, pinned, tensor_over
 from shardoffload.memory.relay import Relay
+from shardoffload.memory.slabs import DiskSlab, Slab
 from shardoffload.plan import Kind, MemoryPlan, Tier
 from shardoffload.plan.costs import Bytes, total
 
@@ -21,56 +21,6 @@ from shardoffload.plan.costs import Bytes, total
 # entries, which halves its speed. So each kind starts at its own multiple of this many bytes.
 STAGGER = 69 * 64
 _STARTS = {"params": [0], "masters": [1], "grads": [2], "optimizer": [3, 4, 5], "buffers": [0]}
-_ALL = slice(None)
-
-
-class Slab:
-    """A flat tensor that starts as zeros and stays on its tier."""
-
-    def __init__(self, tensor: Tensor, tier: Tier, inherited: bool = True) -> None:
-        self._tensor = tensor
-        self._only_in = None if inherited else os.getpid()
-        self.tier = tier
-        self.dtype = tensor.dtype
-        self.device = tensor.device
-
-    def open(self, part: slice = _ALL) -> Tensor:
-        """Ask again for each use, because the disk tier keeps a part in memory for as long as it is held."""
-        self._refuse_if_forked()
-        return self._tensor if part is _ALL else self._tensor[part]
-
-    def read(self, part: slice = _ALL) -> Tensor:
-        """Opens a part to read all of it, in an order that every step repeats."""
-        return self.open(part)
-
-    def discard(self) -> None:
-        """Says that the values are about to be overwritten."""
-
-    def _refuse_if_forked(self) -> None:
-        if self._only_in and self._only_in != os.getpid():
-            raise RuntimeError("A forked process cannot use a sharded model's state. Use it in the rank itself.")
-
-
-class DiskSlab(Slab):
-    def __init__(self, scratch: Scratch, numel: int, dtype: torch.dtype) -> None:
-        super().__init__(torch.empty(0, dtype=dtype, device="cpu"), "disk", inherited=False)
-        self._scratch, self._extent, self._numel = scratch, scratch.allocate(numel * dtype.itemsize), numel
-        weakref.finalize(self, scratch.free, self._extent).atexit = False
-
-    def open(self, part: slice = _ALL, reading: bool = False) -> Tensor:
-        self._refuse_if_forked()
-        tensor = tensor_over(self._extent.pages, self._numel, self.dtype, lambda: None)
-        blocks = self._extent.blocks_over(*(at * self.dtype.itemsize for at in part.indices(self._numel)[:2]))
-        for block in blocks:
-            block.users.add(tensor.untyped_storage())
-        self._scratch.window.use(blocks, reading)
-        return tensor[part]
-
-    def read(self, part: slice = _ALL) -> Tensor:
-        return self.open(part, reading=True)
-
-    def discard(self) -> None:
-        self._scratch.window.discard(self._extent.blocks)
 
 
 class Tiers:
@@ -82,7 +32,7 @@ class Tiers:
         self._scratch = None if disk_path is None else Scratch(disk_path, plan.disk_space, plan.disk_window)
         # Passing buffers come and go without asking, so their room is set aside.
         self._set_aside = {"cpu": plan.pool + plan.disk_window, "device": plan.planned["device", "buffers"]}
-        self._count("cpu", "buffers", 0)
+        self._limit_the_pool()
         self.relay = Relay(device, plan.relay_tile) if plan.relay_tile else None
 
     def held(self) -> Bytes:
@@ -101,13 +51,15 @@ class Tiers:
         elif tier == "disk" and self._scratch:
             slab = DiskSlab(self._scratch, numel, dtype)
         else:
-            pinning = self._device.pin if pin or self.relay else None
-            inherited = kind == "params" and not pinning  # A CPU computes on these without opening them.
-            start = next(self._starts[kind]) * STAGGER
-            pages = anonymous_pages(start + nbytes, inherited)
-            slab = Slab(tensor_over(memoryview(pages)[start:], numel, dtype, pinned(pages, pinning)), tier, inherited)
+            slab = self._on_host(kind, numel, dtype, self._device.pin if pin or self.relay else None)
         self.charge(slab, tier, kind, nbytes)
         return slab
+
+    def _on_host(self, kind: Kind, numel: int, dtype: torch.dtype, pin: Pin | None) -> Slab:
+        inherited = kind == "params" and not pin  # A CPU computes on these without opening them.
+        start = next(self._starts[kind]) * STAGGER
+        pages = anonymous_pages(start + numel * dtype.itemsize, inherited)
+        return Slab(tensor_over(memoryview(pages)[start:], numel, dtype, pinned(pages, pin)), "cpu", inherited)
 
     def require_room(self, tier: Tier, kind: Kind, nbytes: int) -> None:
         if not self._fits(tier, nbytes):
@@ -123,13 +75,20 @@ class Tiers:
 
     def _count(self, tier: Tier, kind: Kind, nbytes: int) -> None:
         self._charged[tier, kind] += nbytes
+        self._limit_the_pool()
+
+    def _limit_the_pool(self) -> None:
+        """It may have what is left by the rest, as planned or as held, whichever is more."""
         planned = total(self._plan.planned, "cpu") - self._plan.pool
-        taken = max(planned, total(self._charged.copy(), "cpu") + self._plan.disk_window)
-        self._device.host_pool.limit = self._plan.limits["cpu"] - taken
+        held = self._charged_on("cpu") + self._plan.disk_window
+        self._device.host_pool.limit = self._plan.limits["cpu"] - max(planned, held)
+
+    def _charged_on(self, tier: Tier) -> int:
+        return total(self._charged.copy(), tier)  # Another thread may add a key meanwhile.
 
     def _fits(self, tier: Tier, nbytes: int) -> bool:
         limit = self._plan.limits.get(tier)
-        return limit is None or total(self._charged.copy(), tier) + self._set_aside[tier] + nbytes <= limit
+        return limit is None or self._charged_on(tier) + self._set_aside[tier] + nbytes <= limit
 
 
 _MORE = "Unfreezing weights needs more than was planned. Raise the budget, or give Placement a disk_path."

@@ -50,10 +50,10 @@ def plan_memory(layout: Layout, placement: Placement, machine: Machine) -> Memor
     ledger = Ledger(layout, foreseen.tiers, machine)
     planned = ledger.held()
     planned["cpu", "buffers"] += min(window, total(planned, "disk"))
-    for tier, limit in limits.items():
-        if total(planned, tier) > limit:
-            held_back = reserve if tier == "device" or not machine.accelerator else 0
-            raise MemoryBudgetError(_does_not_fit(tier, total(planned, tier), limit, held_back, placement, machine))
+    if (on_host := total(planned, "cpu")) > limits["cpu"]:
+        raise _host_is_too_small(on_host, limits["cpu"], 0 if machine.accelerator else reserve, placement, machine)
+    if "device" in limits and (on_device := total(planned, "device")) > limits["device"]:
+        raise _device_is_too_small(on_device, limits["device"], reserve, placement)
     return MemoryPlan(
         machine=machine,
         tiers=tuple(ledger.tiers),
@@ -114,24 +114,27 @@ def _spill(ledger: Ledger, limit: int) -> None:
                 ledger.move(bucket, replace(placed, **{field: "disk"}))  # type: ignore[arg-type]
 
 
-def _does_not_fit(tier: Tier, needed: int, limit: int, reserve: int, placement: Placement, machine: Machine) -> str:
-    def size(nbytes: float) -> str:
-        return format_size(max(int(nbytes), 0), binary=True)
+def _host_is_too_small(needed: int, limit: int, reserve: int, placement: Placement, machine: Machine) -> Exception:
+    ranks, others = machine.ranks_per_host, []
+    if machine.accelerator and not placement.device_memory:
+        others.append("a device_memory, so that the GPU takes some")
+    if placement.disk_path is None:
+        others.append("a disk_path to spill to")
+    others += ["training adapters", "more hosts"]
+    return _refusal("host", needed * ranks, limit * ranks, "host_memory", (needed + reserve) * ranks, others)
 
-    if tier == "cpu":
-        enough = f"host_memory={size_text((needed + reserve) * machine.ranks_per_host)!r} on a host that has it"
-        others = ["more hosts", "training adapters"]
-        others += ["a disk_path to spill to"] * (placement.disk_path is None)
-        others += ["a device_memory, so that the GPU takes some"] * (
-            machine.accelerator and not placement.device_memory
-        )
-        needed, limit = needed * machine.ranks_per_host, limit * machine.ranks_per_host
-    else:
-        budget = needed + reserve if placement.activation_memory else int(needed / (1 - ACTIVATION_SHARE)) + 1
-        enough = f"device_memory={size_text(budget)!r} on a GPU that has it"
-        others = ["smaller no_split_module_classes", "a 16-bit compute_dtype"]
-        others += ["keeping state on 'cpu'"] * ("device" in (placement.params, placement.grads, placement.optimizer))
-    return (
-        f"Each {'host' if tier == 'cpu' else 'GPU'} needs {size(needed)} besides activations, and has {size(limit)}. "
-        f"The job would fit with {enough}. Or try {', or '.join(reversed(others))}."
+
+def _device_is_too_small(needed: int, limit: int, reserve: int, placement: Placement) -> Exception:
+    enough = needed + reserve if placement.activation_memory else int(needed / (1 - ACTIVATION_SHARE)) + 1
+    others = ["a 16-bit compute_dtype", "smaller no_split_module_classes"]
+    if "device" in (placement.params, placement.grads, placement.optimizer):
+        others.insert(0, "keeping state on 'cpu'")
+    return _refusal("GPU", needed, limit, "device_memory", enough, others)
+
+
+def _refusal(place: str, needed: int, limit: int, budget: str, enough: int, other_cures: list[str]) -> Exception:
+    return MemoryBudgetError(
+        f"Each {place} needs {format_size(needed, binary=True)} besides activations, and has "
+        f"{format_size(max(limit, 0), binary=True)}. The job would fit with {budget}={size_text(enough)!r} "
+        f"on a {place} that has it. Or try {', or '.join(other_cures)}."
     )

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from humanfriendly import InvalidSize, parse_size
+from humanfriendly import parse_size
 
 Tier = Literal["device", "cpu", "disk"]
 Kind = Literal["params", "masters", "grads", "optimizer", "buffers"]
@@ -53,9 +53,6 @@ def size_text(nbytes: int) -> str:
 def _bytes(field: str, size: int | float | str) -> int:
     # The parser would read "20 gallons" as gigabytes, and "1,5GB" not as the writer meant.
     well_formed = re.fullmatch(r"\s*\d+(\.\d+)?\s*(b|bytes|[kmgt](i?b)?)?\s*", str(size), re.IGNORECASE)
-    try:
-        if well_formed and (count := int(parse_size(str(size)))) > 0:
-            return count
-    except InvalidSize:
-        pass
+    if well_formed and (count := int(parse_size(str(size)))) > 0:
+        return count
     raise ValueError(f"Placement({field}={size!r}) is not a size. Give a number of bytes, or text like '20GiB'.")

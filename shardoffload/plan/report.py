@@ -10,6 +10,7 @@ from tabulate import tabulate
 
 from shardoffload.plan import costs
 from shardoffload.plan.budget import MemoryPlan
+from shardoffload.plan.costs import BucketTiers
 from shardoffload.plan.layout import Layout
 from shardoffload.plan.placement import Kind, Tier
 
@@ -41,18 +42,24 @@ def step_traffic(layout: Layout, plan: MemoryPlan, replicas: int, micro_batches:
             moved["disk_read"] += micro_batches * costs.gathers(layout, bucket, placed, plan.machine) * held["params"]
         if not bucket.trainable:
             continue
-        params, grads, state = held["params"], held["grads"], held["masters"] + held["optimizer"]
-        moved["between_replicas"] += 2 * grads * (replicas - 1) // replicas
+        moved["between_replicas"] += 2 * held["grads"] * (replicas - 1) // replicas
+        if placed.grads == "disk":  # Each micro-batch after the first adds to what is there.
+            moved.update(disk_read=(micro_batches - 1) * held["grads"], disk_written=micro_batches * held["grads"])
         on_device = placed.optimizer == "device" or bool(plan.relay_tile and placed.off_device)
-        there, back = ("to_device", "to_host") if on_device else ("to_host", "to_device")
-        # Weights that have a master are only recast, but the disk reads what it is about to change.
-        params_read = 0 if held["masters"] and placed.params != "disk" else params
-        touched = [(placed.params, params_read, params), (placed.grads, grads, 0), (placed.optimizer, state, state)]
-        for tier, read, written in touched:
-            if tier == "disk":
-                moved.update(disk_read=read, disk_written=written)
-            if (tier == "device") != on_device:
-                moved.update({there: read, back: written})
-        if placed.grads == "disk":
-            moved.update(disk_read=(micro_batches - 1) * grads, disk_written=micro_batches * grads)
+        moved.update(_update_traffic(held, placed, on_device))
     return +moved
+
+
+def _update_traffic(held: Mapping[Kind, int], placed: BucketTiers, on_device: bool) -> Counter[str]:
+    params, state = held["params"], held["masters"] + held["optimizer"]
+    # Weights that have a master are only recast, but the disk reads what it is about to change.
+    params_read = 0 if held["masters"] and placed.params != "disk" else params
+    touched = [(placed.params, params_read, params), (placed.grads, held["grads"], 0), (placed.optimizer, state, state)]
+    there, back = ("to_device", "to_host") if on_device else ("to_host", "to_device")
+    moved: Counter[str] = Counter()
+    for tier, read, written in touched:
+        if tier == "disk":
+            moved.update(disk_read=read, disk_written=written)
+        if (tier == "device") != on_device:
+            moved.update({there: read, back: written})
+    return moved

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from shardoffload.errors import MemoryBudgetError, RankError
 from shardoffload.memory.disk import Scratch
-from shardoffload.memory.tiers import DiskSlab
+from shardoffload.memory.slabs import DiskSlab
 from shardoffload.plan.costs import DISK_STRETCH
 from tests.placement.training import matches_the_reference, tiny_model, train, wrap
 from tests.ranks import Ranks, run_on_ranks

@@ -9,7 +9,7 @@ from torch import nn
 
 from shardoffload import Placement
 from shardoffload.memory.disk import Scratch
-from shardoffload.memory.tiers import DiskSlab
+from shardoffload.memory.slabs import DiskSlab
 from shardoffload.plan import Machine, automatic_groups, find_units, lay_out, plan_memory
 from shardoffload.testing import SimulatedDevice
 
