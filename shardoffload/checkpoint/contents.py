@@ -30,7 +30,7 @@ class Contents:
     def __init__(self, model: ShardedModule) -> None:
         self._model, self._ranks = model, model.ranks
         self._first_replica = model.ranks.first_of_replica == 0
-        self.tensors: dict[str, Any] = {}  # as the manifest describes them
+        self._tensors: dict[str, Any] = {}  # as the manifest describes them
         self._plain: dict[str, str] = {}  # keys by digest
         self._pieces: dict[Piece, Source] = {}
         self._fingerprint_shares: dict[str, int] = {}
@@ -50,14 +50,23 @@ class Contents:
             "random": encode(random_state(self._model.device), "random", self._store),
             "extra": encode(extra, "extra", self._store),
         }
-        return {"own": own, "plain": list(self._plain.values()), "fingerprint_shares": self._fingerprint_shares}
+        sharded = sorted((key, each["shape"], each["dtype"]) for key, each in self._tensors.items() if each["sharded"])
+        return {
+            "own": own,
+            "plain": {key: self._tensors[key] for key in self._plain.values()},
+            "sharded": checksum(repr(sharded).encode()),
+            "fingerprint_shares": self._fingerprint_shares,
+        }
 
     def manifest(self, announcements: list[dict[str, Any]]) -> dict[str, Any]:
-        """All of it but where the tensors are, which is known once they are written."""
+        """All of it but the tensors' pieces, whose places are known once they are written."""
+        if len({each["sharded"] for each in announcements}) > 1:
+            raise CheckpointError("The ranks would save different tensors. Pass the same arguments on every rank.")
         for name in self._fingerprint_shares:
-            shares = (each["fingerprint_shares"].get(name, 0) for each in announcements)
+            shares = (each["fingerprint_shares"][name] for each in announcements)
             self._common["parameters"][name]["fingerprint"] = fingerprint(shares)
-        return {**self._common, "ranks": [each["own"] for each in announcements]}
+        plain = {key: tensor for each in announcements for key, tensor in each["plain"].items()}
+        return {**self._common, "ranks": [each["own"] for each in announcements], "tensors": self._tensors | plain}
 
     def pieces(self, announcements: list[dict[str, Any]]) -> dict[Piece, Source]:
         """This rank's to write. What several ranks hold is written by the first of them."""
@@ -66,7 +75,7 @@ class Contents:
 
     def _parameter(self, name: str, parameter: Parameter, kept: bool) -> dict[str, Any]:
         tensor = parameter.tensor
-        entry = {"names": parameter.names, "shape": list(tensor.shape), "dtype": DTYPE_NAMES[parameter.dtype]}
+        entry = {"names": parameter.names, "shape": parameter.shape, "dtype": DTYPE_NAMES[parameter.dtype]}
         if kept:
             return {**entry, "tensor": self._store(f"parameters/{name}", tensor)}
         share = fingerprint_share(tensor.local(), tensor.span.start) if self._first_replica else 0
@@ -96,13 +105,13 @@ class Contents:
 
     def _store(self, where: str, tensor: Tensor) -> str:
         if sharded := isinstance(tensor, ShardedTensor):
-            key = where if where not in self.tensors else f"{where}#{len(self.tensors)}"
+            key = where if where not in self._tensors else f"{where}#{len(self._tensors)}"
         else:  # Named by its contents, so that equal ones, such as step counts, are written once.
             digest = checksum(f"{tensor.dtype} {tensor.shape} {checksum(raw(tensor))}".encode())
             if digest in self._plain:
                 return self._plain[digest]
             key = self._plain[digest] = f"{where}#{digest}"
-        self.tensors[key] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "sharded": sharded}
+        self._tensors[key] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "sharded": sharded}
         if self._first_replica or not sharded:
             self._pieces.update(_cut(key, tensor))
         return key

@@ -120,6 +120,8 @@ class _Gathering:
         self._task, self._state = task, state
         self._batches = gathering_batches(each.tensor for each in state.parameters.values())
         self._latest: dict[int, list[Tensor]] = {}  # It also serves a fused weight that is written as many slices.
+        self._sizes = [sum(each.piece.split.numel for each in batch) for batch in self._batches]
+        self._largest, self._room = max(self._sizes), 0
 
     def weights(self) -> Weights:
         places = {each: (number, at) for number, batch in enumerate(self._batches) for at, each in enumerate(batch)}
@@ -144,7 +146,11 @@ class _Gathering:
         return self._latest[number][position]
 
     def _gather(self, number: int) -> list[Tensor]:
-        return_freed_memory()  # Holes left by earlier tensors could otherwise add up to the whole model.
+        # Holes left by earlier tensors could add up to the whole model. Up to the largest one, they raise no peak.
+        if self._sizes[number] > self._room:
+            return_freed_memory()
+            self._room = self._largest
+        self._room -= self._sizes[number]
         return copies_on_first_rank(self._batches[number])
 
 

@@ -102,10 +102,10 @@ class _Load:
         for name, parameter in self._state.parameters.items():
             tensor, entry = parameter.tensor, saved[name]
             _require_same(f"names for {name}", entry["names"], parameter.names)
-            _require_shape(name, entry["shape"], tensor)
+            _require_shape(name, entry["shape"], parameter.shape)
             if key := entry.get("tensor"):
-                _require_castable(name, self._checkpoint.dtype(key), tensor)
-                self._checkpoint.verify(key, tensor.span)
+                _require_castable(name, self._checkpoint.dtype(key), tensor.dtype)
+                self._checkpoint.verify(key, tensor.piece.split.span)
                 self._changes.append(partial(self._fill, tensor, key))
             else:
                 shares[name] = fingerprint_share(tensor.local(), tensor.span.start)
@@ -120,7 +120,8 @@ class _Load:
             if name == "_extra_state":
                 self._changes.append(partial(owner.set_extra_state, value))
                 continue
-            _require_shape(key, value.shape, buffer := self._state.buffers[key])
+            buffer = self._state.buffers[key]
+            _require_shape(key, value.shape, buffer.shape)
             if buffer.is_meta:
                 self._changes.append(partial(setattr, owner, name, value.to(self._model.device, buffer.dtype)))
             else:
@@ -163,7 +164,7 @@ class _Load:
         """State that is cut like its parameter is read later, in place. The rest goes into `plain` now."""
         sharded = self._checkpoint.tensors[key]["sharded"] and self._checkpoint.shape(key) == parameter.shape
         if sharded and isinstance(parameter, ShardedTensor):
-            self._checkpoint.verify(key, parameter.span)
+            self._checkpoint.verify(key, parameter.piece.split.span)
         elif key not in plain:
             plain[key] = self._checkpoint.read(key)
         self._model.ranks.report_progress()
@@ -198,13 +199,13 @@ def _require_same(what: str, saved: Collection[str], present: Collection[str]) -
         raise CheckpointError(f"The {what} differ: {'; '.join(differences)}. {_BUILD_ALIKE}")
 
 
-def _require_shape(name: str, shape: Collection[int], tensor: Tensor) -> None:
-    if list(shape) != list(tensor.shape):
+def _require_shape(name: str, saved: Collection[int], present: Collection[int]) -> None:
+    if list(saved) != list(present):
         raise CheckpointError(
-            f"{name} has shape {list(shape)} in the checkpoint and {list(tensor.shape)} in the model. {_BUILD_ALIKE}"
+            f"{name} has shape {list(saved)} in the checkpoint and {list(present)} in the model. {_BUILD_ALIKE}"
         )
 
 
-def _require_castable(name: str, dtype: torch.dtype, tensor: Tensor) -> None:
-    if dtype != tensor.dtype and not (dtype.is_floating_point and tensor.dtype.is_floating_point):
-        raise CheckpointError(f"{name} is {dtype} in the checkpoint and {tensor.dtype} in the model. {_BUILD_ALIKE}")
+def _require_castable(name: str, saved: torch.dtype, present: torch.dtype) -> None:
+    if saved != present and not (saved.is_floating_point and present.is_floating_point):
+        raise CheckpointError(f"{name} is {saved} in the checkpoint and {present} in the model. {_BUILD_ALIKE}")

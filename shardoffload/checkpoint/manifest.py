@@ -7,8 +7,8 @@ the manifest names a whole set of files, and any others are debris that the next
 """
 
 import json
-import math
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -49,20 +49,11 @@ def read_manifest(folder: Path) -> Manifest:
     raise CheckpointError(f"{path} is damaged, or not from shardoffload. Restore it, or use another checkpoint.")
 
 
-def first_incomplete(tensors: dict[str, Any]) -> str | None:
-    """The key of a tensor whose pieces do not hold each element exactly once."""
-    for key, tensor in tensors.items():
-        starts, stops = ([piece[end] for piece in tensor["pieces"]] for end in ("start", "stop"))
-        if [0, *stops] != [*starts, math.prod(tensor["shape"])]:
-            return key
-    return None
-
-
 def claim(folder: Path) -> None:
     """Readies a folder for a save, unless that would put something else at risk."""
     make_folder(folder)
     try:
-        read_manifest(folder)
+        in_use = read_manifest(folder)["files"]
     except _NewerFormatError:
         raise
     except CheckpointError:
@@ -72,7 +63,8 @@ def claim(folder: Path) -> None:
             raise CheckpointError(
                 f"{folder} is not a checkpoint, and holds {', '.join(foreign[:3])}. Save to a new or empty folder."
             ) from None
-    sweep(folder)
+        in_use = own if MANIFEST in names else ()  # Files beside a damaged manifest may yet be wanted.
+    _remove_debris(folder, in_use)
 
 
 def publish(folder: Path, content: Manifest) -> None:
@@ -88,13 +80,17 @@ def publish(folder: Path, content: Manifest) -> None:
     sync(folder)
     draft.replace(folder / MANIFEST)
     sync(folder)
-    sweep(folder)
+    _remove_debris(folder, content["files"])
 
 
 def sweep(folder: Path) -> None:
     """Removes our files that the manifest does not name. With a damaged one, they all stay."""
-    with suppress(CheckpointError, OSError):  # Debris costs space, and the next save tries again.
-        in_use = read_manifest(folder)["files"] if (folder / MANIFEST).exists() else {}
+    with suppress(CheckpointError, OSError):
+        _remove_debris(folder, read_manifest(folder)["files"] if (folder / MANIFEST).exists() else ())
+
+
+def _remove_debris(folder: Path, in_use: Collection[str]) -> None:
+    with suppress(OSError):  # It only costs space, and the next save tries again.
         for path in list(folder.iterdir()):
             if OWN_FILE.fullmatch(path.name) and path.name not in in_use:
                 path.unlink(missing_ok=True)

@@ -57,10 +57,11 @@ def save_checkpoint(
         announcement = contents.collect(unwrap_optimizers(optimizer), extra, frozen)
     announcements = task.share(announcement)
     with task.step():
+        described = contents.manifest(announcements)
         save_id = _start(folder) if model.ranks.rank == 0 else None
     created = datetime.now(UTC).isoformat(timespec="seconds")
-    described = {"id": task.share(save_id)[0], "created": created, **contents.manifest(announcements)}
-    save = _Save(task, folder, described, contents.tensors, contents.pieces(announcements))
+    described = {"id": task.share(save_id)[0], "created": created, **described}
+    save = _Save(task, folder, described, contents.pieces(announcements))
     tiers = cast(ShardedParameter, next(model.parameters())).shard.tiers
     with save.swept_on_failure():
         with task.step():
@@ -95,7 +96,6 @@ class _Save:
     task: Task
     folder: Path
     described: manifest.Manifest
-    tensors: dict[str, Any]
     pieces: dict[Piece, Source]
     published: bool = False
 
@@ -128,23 +128,19 @@ class _Save:
         finally:
             pieces, self.pieces = list(self.pieces), {}
         placed = file.pop("tensors")
-        tensors = {key: {**tensor, "pieces": []} for key, tensor in self.tensors.items()}
-        for piece in pieces:
-            extent = {"file": path.name, "start": piece.span.start, "stop": piece.span.stop}
-            tensors[piece.key]["pieces"].append(extent | placed[str(piece)])
-        return {"files": {path.name: file}, "tensors": tensors}
+        extents = [
+            (piece.key, {"start": piece.span.start, "stop": piece.span.stop, **placed[str(piece)]}) for piece in pieces
+        ]
+        return {"name": path.name, "file": file, "extents": extents}
 
     def publish(self, receipts: list[Receipt]) -> None:
         if self.ranks.rank or self.published:
             return
-        files: dict[str, Any] = {}
-        tensors: dict[str, Any] = {}
+        files = {receipt["name"]: receipt["file"] for receipt in receipts}
+        tensors = {key: {**tensor, "pieces": []} for key, tensor in self.described["tensors"].items()}
         for receipt in receipts:
-            files |= receipt["files"]
-            for key, tensor in receipt["tensors"].items():
-                tensors.setdefault(key, {**tensor, "pieces": []})["pieces"] += tensor["pieces"]
-        if key := manifest.first_incomplete(tensors):
-            raise CheckpointError(f"Only some ranks saved {key}. Pass the same arguments on every rank.")
+            for key, extent in receipt["extents"]:
+                tensors[key]["pieces"].append({"file": receipt["name"], **extent})
         manifest.publish(self.folder, {**self.described, "files": files, "tensors": tensors})
         self.published = True
 
