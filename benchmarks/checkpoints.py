@@ -83,11 +83,11 @@ class DeepSpeed:
 
 
 class PlainFiles:
-    """One write or read per rank, with no format and no checksums. Its pause is one copy between warm buffers."""
+    """One write or read per rank, with no format and no checksums. A pause is one copy, at first into new memory."""
 
     def __init__(self, nbytes: int) -> None:
         self.state = torch.empty(nbytes, dtype=torch.uint8).random_()
-        self.copy = self.state.clone()
+        self.copy = torch.empty_like(self.state)
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)

@@ -39,7 +39,7 @@ from benchmarks.systems.base import BaseRunner, Setting
 from shardoffload.checkpoint.files import checksum, sync
 
 OPERATIONS = ("wrap", "from_pretrained", "save", "load", "export", "full_state_dict", "summon_full_params")
-COMMANDS = ("start", "plan", "inspect", "convert")  # of the command line, on rank 0; the last is its `export`
+COMMANDS = ("start", "plan", "inspect", "convert")  # of the command line, on rank 0; "convert" is its `export`
 NEED_TRANSFORMERS = ("from_pretrained", "plan")
 
 

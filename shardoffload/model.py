@@ -54,8 +54,8 @@ class ShardedOffloadModel(ShardedModule):
         """
         from shardoffload.integrations import pretrained  # transformers is optional.
 
-        own = {name: keywords.pop(name) for name in inspect.signature(cls).parameters if name in keywords}
-        return pretrained.load_sharded(partial(cls, **own), name_or_path, model_class, prepare, **keywords)
+        wrap = partial(cls, **pop_model_keywords(keywords, cls))
+        return pretrained.load_sharded(wrap, name_or_path, model_class, prepare, **keywords)
 
     def export(self, directory: str | os.PathLike[str]) -> None:
         """Writes whole weights as safetensors, in their original dtypes. Call it on every rank.
@@ -64,7 +64,13 @@ class ShardedOffloadModel(ShardedModule):
         """
         arrange: Callable[[Any], Export] = Export.plain
         if hasattr(self.module, "save_pretrained") and "transformers" in sys.modules:
-            from shardoffload.integrations import pretrained
+            from shardoffload.integrations import exporting
 
-            arrange = partial(pretrained.arrange_export, self.module)
+            arrange = partial(exporting.arrange_export, self.module)
         export_model(self, Path(directory), arrange)
+
+
+def pop_model_keywords(keywords: dict[str, Any], wrapper: type = ShardedOffloadModel) -> dict[str, Any]:
+    """Takes out the wrapper's own, and leaves those that are meant for a framework."""
+    _, *names = inspect.signature(wrapper).parameters
+    return {name: keywords.pop(name) for name in names if name in keywords}

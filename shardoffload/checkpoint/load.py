@@ -73,10 +73,10 @@ class _Load:
         for optimizer, state in zip(self._optimizers, saved["optimizers"], strict=False):
             self._plan_optimizer(optimizer, state)
         own = saved["ranks"][ranks.rank if len(saved["ranks"]) == ranks.size else 0]
-        self._plan_buffers({key: decode(node, checkpoint.read) for key, node in own["buffers"].items()})
-        self.extra = decode(own["extra"], checkpoint.read)
+        self._plan_buffers({key: checkpoint.value(node) for key, node in own["buffers"].items()})
+        self.extra = checkpoint.value(own["extra"])
         if ranks.rank < len(saved["ranks"]):  # A new rank keeps its own, so that no two draw alike.
-            random = decode(saved["ranks"][ranks.rank]["random"], checkpoint.read)
+            random = checkpoint.value(saved["ranks"][ranks.rank]["random"])
             self._changes.append(partial(set_random_state, random, self._model.device))
         return {"id": saved["id"], "fingerprint_shares": shares}
 
@@ -135,14 +135,14 @@ class _Load:
                 f"{type(optimizer).__name__} with {len(groups)}. Build the optimizer as the saving run did, or "
                 "pass none to load the weights alone."
             )
-        packed = decode(saved["rest"], checkpoint.read) | {"param_groups": []}
+        packed = checkpoint.value(saved["rest"]) | {"param_groups": []}
         parameters: dict[str, Tensor] = {}
         for members, current, group in zip(groups, optimizer.param_groups, saved["groups"], strict=True):
             _require_same("parameters in an optimizer's group", group["parameters"], members)
             local = {option: current[option] for option in _LOCAL_OPTIONS if option in current}
             # torch searches these for every tensor, which in a list would take quadratic time.
             indices = range(len(parameters), len(parameters) + len(members))
-            options = current | decode(group["options"], checkpoint.read) | local
+            options = current | checkpoint.value(group["options"]) | local
             packed["param_groups"].append(options | {"params": indices})
             parameters |= members
 

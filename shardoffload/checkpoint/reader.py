@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardoffload.checkpoint.files import DTYPES, MappedFile, checksum, open_regular
 from shardoffload.checkpoint.manifest import MANIFEST, OWN_FILE, read_manifest
+from shardoffload.checkpoint.values import decode
 from shardoffload.errors import CheckpointError
 
 Piece = dict[str, Any]
@@ -66,6 +67,10 @@ class Checkpoint:
         whole = torch.empty(self.shape(key), dtype=dtype or self.dtype(key), device="cpu")
         self.read_into(whole.view(-1), key, range(whole.numel()))
         return whole
+
+    def value(self, node: Any) -> Any:
+        """What an encoded value in the manifest stands for, with its tensors whole."""
+        return decode(node, self.read)
 
     def _pieces(self, key: str, span: range | None) -> Iterator[tuple[Piece, memoryview]]:
         itemsize = self.dtype(key).itemsize

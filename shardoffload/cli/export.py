@@ -19,8 +19,8 @@ def run(arguments: Namespace) -> None:
     if arguments.plain or architecture is None:
         export = Export.plain(weights)
     else:
-        from shardoffload.integrations import pretrained  # transformers is optional.
+        from shardoffload.integrations import exporting  # transformers is optional.
 
-        export = pretrained.arrange_export(pretrained.rebuild(architecture, weights), weights)
+        export = exporting.arrange_export(exporting.rebuild(architecture, weights), weights)
     export.write(arguments.directory)
     print(f"Exported to {arguments.directory}")

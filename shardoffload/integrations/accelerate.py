@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from shardoffload.checkpoint import load_checkpoint, save_checkpoint
 from shardoffload.integrations import adapting
-from shardoffload.model import ShardedOffloadModel
+from shardoffload.model import ShardedOffloadModel, pop_model_keywords
 
 _DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
@@ -27,7 +27,7 @@ class ShardedOffloadAccelerator(Accelerator):
     _optimizers: list[Optimizer]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._model_keywords = adapting.pop_model_keywords(kwargs)
+        self._model_keywords = pop_model_keywords(kwargs)
         super().__init__(*args, **kwargs)
         if self.distributed_type not in _DATA_PARALLEL or self.parallelism_config or self.mixed_precision == "fp8":
             raise ValueError(

@@ -1,6 +1,5 @@
 """What every framework's adapter needs: wrapping a model once, and steering stock objects onto the fast paths."""
 
-import inspect
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -15,12 +14,6 @@ from shardoffload.offload import map_tensors
 from shardoffload.optim import AdamW, GradScaler
 
 _WRAPPER = "_shardoffload_wrapper"
-
-
-def pop_model_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Takes out those of `ShardedOffloadModel`, and leaves the framework's own."""
-    names = list(inspect.signature(ShardedOffloadModel).parameters)[1:]
-    return {name: keywords.pop(name) for name in names if name in keywords}
 
 
 def wrapper_of(module: nn.Module) -> ShardedOffloadModel | None:

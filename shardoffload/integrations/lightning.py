@@ -20,10 +20,9 @@ from shardoffload.checkpoint import load_checkpoint, save_checkpoint
 from shardoffload.checkpoint.files import sync
 from shardoffload.checkpoint.reader import Checkpoint
 from shardoffload.checkpoint.task import Task
-from shardoffload.checkpoint.values import decode
 from shardoffload.errors import CheckpointError
 from shardoffload.integrations import adapting
-from shardoffload.model import ShardedOffloadModel
+from shardoffload.model import ShardedOffloadModel, pop_model_keywords
 from shardoffload.sharding import ShardedTensor
 
 
@@ -38,7 +37,7 @@ class ShardedOffloadStrategy(DDPStrategy):
     sharded_model: ShardedOffloadModel  # once the trainer has been given a module
 
     def __init__(self, **keywords: Any) -> None:
-        self._model_keywords = adapting.pop_model_keywords(keywords)
+        self._model_keywords = pop_model_keywords(keywords)
         super().__init__(**keywords)
         self._timeout = self._model_keywords.get("timeout", self._timeout)
         if unused := [name for name in keywords if name in self._ddp_kwargs or name.startswith("ddp_")]:
@@ -133,7 +132,7 @@ class ShardedOffloadStrategy(DDPStrategy):
         if not self._folder_to_load:
             return super().load_checkpoint(checkpoint_path, weights_only)
         saved = Checkpoint(checkpoint_path)
-        extra = decode(saved.manifest["ranks"][0]["extra"], saved.read)
+        extra = saved.value(saved.manifest["ranks"][0]["extra"])
         if not isinstance(extra, torch.Tensor):
             raise CheckpointError(f"{checkpoint_path} was not saved by Lightning. Use shardoffload.load_checkpoint().")
         return torch.load(io.BytesIO(extra.numpy().tobytes()), map_location="cpu", weights_only=weights_only)

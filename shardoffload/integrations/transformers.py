@@ -18,7 +18,7 @@ from shardoffload.checkpoint import load_checkpoint, save_checkpoint
 from shardoffload.integrations import adapting
 from shardoffload.integrations.accelerate import ShardedOffloadAccelerator
 from shardoffload.integrations.peft import adapter_states
-from shardoffload.model import ShardedOffloadModel
+from shardoffload.model import ShardedOffloadModel, pop_model_keywords
 
 SHARDS = "shards"  # the folder in a checkpoint-N that resuming reads
 
@@ -33,7 +33,7 @@ class ShardedOffloadMixin(Trainer):
     model: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._model_keywords = adapting.pop_model_keywords(kwargs)
+        self._model_keywords = pop_model_keywords(kwargs)
         super().__init__(*map(adapting.unwrap, args), **{key: adapting.unwrap(value) for key, value in kwargs.items()})
 
     @property

@@ -16,6 +16,7 @@ from shardoffload import CheckpointError, ShardedOffloadModel, save_checkpoint
 from shardoffload.checkpoint import export
 from shardoffload.checkpoint.reader import Checkpoint
 from shardoffload.cli import main
+from shardoffload.sharding import batches
 from tests.checkpoint.runs import NoisyModel, Run, listing
 from tests.checkpoint.test_pretrained import MODELS
 from tests.ranks import run_on_ranks
@@ -31,7 +32,8 @@ def mixed_dtypes():
 
 def exports_and_saves(root):
     run = Run.start(mixed_dtypes, compute_dtype=torch.float32).train(2).save(root / "checkpoint")
-    run.model.export(root / "exported")
+    with patch.object(batches, "BATCH_BYTES", 1500):
+        run.model.export(root / "exported")
     module = mixed_dtypes()
     module.load_state_dict(load_file(root / "exported" / "model.safetensors"), strict=True, assign=True)
     assert_same_weights(run.model, module, rtol=0, atol=0)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from shardoffload import AdamW, CheckpointError, ShardedOffloadModel, save_checkpoint
 from shardoffload.cli import main
+from shardoffload.integrations import pretrained
 from shardoffload.integrations.deferred import Deferred
 from shardoffload.testing import SimulatedDevice
 from tests.checkpoint.runs import listing, on_first_rank
@@ -226,3 +227,10 @@ def exports_a_prompt(root, kind):
 @pytest.mark.parametrize("kind", PROMPTS)
 def test_a_prompt_is_worked_out_on_the_host_and_at_full_precision(tmp_path, kind):
     run_on_ranks(2, exports_a_prompt, tmp_path, kind)
+
+
+def test_a_files_header_is_not_parsed_for_each_small_tensor(tmp_path):
+    MODELS["tied"]().save_pretrained(tmp_path)
+    with patch.object(pretrained, "safe_open", wraps=pretrained.safe_open) as safe_open:
+        ShardedOffloadModel.from_pretrained(tmp_path)
+    assert safe_open.call_count == 1
