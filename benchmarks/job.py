@@ -27,6 +27,7 @@ class Measurement:
 @dataclass(frozen=True)
 class Failure:
     reason: str
+    refused: bool = False  # The system said that the case is beyond it, which is no fault.
 
 
 Outcome = Measurement | Failure

@@ -19,7 +19,8 @@ def case_table(comparison: Comparison) -> str:
     rows = sorted(comparison.rows.values(), key=lambda row: row.seconds)
     table = _table([_case_cells(comparison, row) for row in rows])
     failures = "\n".join(
-        f"{system} could not run: {shorten(reason, REASON_WIDTH)}" for system, reason in comparison.failures.items()
+        f"{system} could not run: {shorten(failure.reason, REASON_WIDTH)}"
+        for system, failure in comparison.failures.items()
     )
     return "\n\n".join(filter(None, [title, table, failures]))
 

@@ -31,7 +31,7 @@ class Comparison:
     name: str
     case: Case
     rows: dict[str, Row]
-    failures: dict[str, str]
+    failures: dict[str, Failure]
 
     def with_role(self, role: str) -> list[Row]:
         return [row for row in self.rows.values() if SYSTEMS[row.system].role == role]
@@ -42,16 +42,14 @@ class Comparison:
     @property
     def sound(self) -> bool:
         """Peers may fail or stray; the floor and our own systems may not."""
-        wrong = [*self.failures, *(row.system for row in self.rows.values() if self.loss_disagrees(row))]
+        wrong = [system for system, failure in self.failures.items() if not failure.refused]
+        wrong += [row.system for row in self.rows.values() if self.loss_disagrees(row)]
         return not any(SYSTEMS[system].role in ("floor", "ours") for system in wrong)
 
 
 def compare(name: str, case: Case, outcomes: dict[str, list[Outcome]]) -> Comparison:
     failures = {
-        system: outcome.reason
-        for system, rounds in outcomes.items()
-        for outcome in rounds
-        if isinstance(outcome, Failure)
+        system: outcome for system, rounds in outcomes.items() for outcome in rounds if isinstance(outcome, Failure)
     }
     measured = {
         system: [outcome for outcome in rounds if isinstance(outcome, Measurement)]

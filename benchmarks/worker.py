@@ -41,7 +41,7 @@ def run_jobs(jobs: list[Job], device: torch.device, directory: Path) -> list[Out
         try:
             runners[job] = SYSTEMS[job.system].start(model if job is jobs[-1] else deepcopy(model), setting)
         except Unsupported as error:
-            outcomes[job] = Failure(str(error))
+            outcomes[job] = Failure(str(error), refused=True)
     del model
     outcomes.update(zip(runners, measure(list(runners.values()), jobs[0], device), strict=True))
     return [outcomes[job] for job in jobs]

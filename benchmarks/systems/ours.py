@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 import shardoffload
-from benchmarks.systems.base import BaseRunner, Setting, trainable
+from benchmarks.systems.base import BaseRunner, Setting, Unsupported, trainable
 
 STATE_BYTES_PER_PARAMETER = 16  # fp32 weight, gradient and two moments
 
@@ -36,13 +36,16 @@ class Runner(BaseRunner):
         stock_adamw: bool = False,
     ) -> None:
         super().__init__(setting)
-        self.model = shardoffload.ShardedOffloadModel(
-            model,
-            device=_device(setting),
-            compute_dtype=setting.dtype,
-            placement=_placement(tier, model, setting),
-            shared_memory=shared_memory,
-        )
+        try:
+            self.model = shardoffload.ShardedOffloadModel(
+                model,
+                device=_device(setting),
+                compute_dtype=setting.dtype,
+                placement=_placement(tier, model, setting),
+                shared_memory=shared_memory,
+            )
+        except shardoffload.MemoryBudgetError as error:
+            raise Unsupported(error) from error
         if self.case.optimizer == "adamw" and not stock_adamw:
             self.optimizer = shardoffload.AdamW(trainable(self.model), **setting.hyperparameters)
         else:
