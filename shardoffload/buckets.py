@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from shardoffload import torch_private
 from shardoffload.plan import BucketLayout
 
 DeviceLike = torch.device | str | int | None
@@ -235,13 +236,14 @@ def _flat_runs(gradients: list[tuple[int, Tensor]]) -> list[tuple[int, Tensor]]:
     runs: list[tuple[int, list[Tensor]]] = []
     end_of_small = -_SMALL
     for offset, gradient in gradients:
-        flat, gap = gradient.to_dense().flatten(), offset - end_of_small
-        if flat.numel() >= _SMALL or gap >= _SMALL:
-            runs.append((offset, [flat]))
+        dense = gradient.to_dense() if gradient.is_sparse else gradient
+        numel, gap = dense.numel(), offset - end_of_small
+        if numel >= _SMALL or gap >= _SMALL:
+            runs.append((offset, [dense]))
         else:
-            runs[-1][1].extend([flat.new_zeros(gap), flat] if gap else [flat])
-        end_of_small = offset + flat.numel() if flat.numel() < _SMALL else -_SMALL
-    return [(offset, torch.cat(parts) if len(parts) > 1 else parts[0]) for offset, parts in runs]
+            runs[-1][1].extend([dense.new_zeros(gap), dense] if gap else [dense])
+        end_of_small = offset + numel if numel < _SMALL else -_SMALL
+    return [(offset, torch_private.flatten_all(parts)) for offset, parts in runs]
 
 
 def _overlap(offset: int, length: int, span: range) -> tuple[slice, range]:

@@ -14,6 +14,7 @@ from torch.optim import _muon
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
+flatten_all = torch._C._nn.flatten_dense_tensors  # One tensor is viewed if it can be, and several are joined.
 fused_adamw = torch._fused_adamw_
 orthogonalize, muon_learning_rate = _muon._zeropower_via_newtonschulz, _muon._adjust_lr
 never_compile = torch._disable_dynamo  # Unlike torch.compiler.disable, it does not import the compiler.

@@ -13,6 +13,8 @@ from shardoffload.plan import BucketLayout
 
 Receive = Callable[[dict[int, Tensor]], dict[int, Tensor]]  # gradients by position
 
+_requires_grad = Tensor.requires_grad.__get__  # type: ignore[attr-defined]  # quicker than a subclass's property
+
 WRITTEN_IN_A_PASS = (
     "was written inside a forward or backward, where each rank has only a passing copy. "
     "Change weights between steps, inside summon_full_params() if whole tensors are needed."
@@ -92,7 +94,7 @@ class _Lend(torch.autograd.Function):
             wanted = {
                 position: gradient
                 for position, gradient, anchor, (node, _) in members
-                if gradient is not None and anchor.requires_grad and torch_private.will_run_in_this_backward(node)
+                if gradient is not None and _requires_grad(anchor) and torch_private.will_run_in_this_backward(node)
             }
         passed_on = ctx.receive(wanted)
         return None, None, *map(passed_on.get, ctx.positions)
@@ -110,7 +112,7 @@ class Loan:
         # Like a parameter, a lent weight requires grad even if the mode it was lent in records nothing.
         with torch.inference_mode(False), torch.enable_grad(), torch_private.without_torch_function():
             self.weights = list(map(torch_private.sharing_version, stamps, views))
-            if trainable := {at: self.weights[at] for at, anchor in enumerate(anchors) if anchor.requires_grad}:
+            if trainable := {at: self.weights[at] for at, anchor in enumerate(anchors) if _requires_grad(anchor)}:
                 tracked = _Lend.apply(receive, trainable, *(anchors[at] for at in trainable))
                 for at, weight in zip(trainable, tracked, strict=True):
                     self.weights[at] = weight

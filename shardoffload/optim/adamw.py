@@ -39,8 +39,7 @@ class AdamW(torch.optim.AdamW):
         if kwargs.get("capturable") or kwargs.get("differentiable"):
             raise ValueError("shardoffload.AdamW cannot be capturable or differentiable. Leave those options out.")
         super().__init__(params, *args, **kwargs)  # `foreach` and `fused` only choose among stock kernels.
-        self._slabs: dict[tuple[Shard, str], StateShard] = {}
-        self._moments: dict[tuple[Tensor, str], Tensor] = {}
+        self._moments: dict[Shard, dict[str, StateShard]] = defaultdict(dict)
 
     def init_state(self, parameter: Tensor, amsgrad: bool | None = None) -> dict[str, Any]:
         """A parameter's state, in its tier: zeros if it had none, else the values that it had."""
@@ -50,8 +49,10 @@ class AdamW(torch.optim.AdamW):
         for key in _MOMENTS[: 3 if (self.defaults["amsgrad"] if amsgrad is None else amsgrad) else 2]:
             if not isinstance(parameter, ShardedParameter):
                 state[key] = state[key] if key in state else torch.zeros_like(parameter)
-            elif key not in state or state[key] is not self._moments.get((parameter, key)):
-                state[key] = self._place_moment(parameter, key, state.get(key))
+                continue
+            if key not in (moments := self._moments[parameter.shard]):
+                moments[key] = StateShard(parameter.shard)
+            state[key] = moments[key].hold(parameter.position, state.get(key))
         return state
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -86,19 +87,10 @@ class AdamW(torch.optim.AdamW):
             elif parameter.grad is not None:
                 parameter.grad = None if set_to_none else parameter.grad.detach().zero_()
 
-    def _place_moment(self, parameter: ShardedParameter, key: str, values: Tensor | None) -> Tensor:
-        if (parameter.shard, key) not in self._slabs:
-            self._slabs[parameter.shard, key] = StateShard(parameter.shard)
-        if (moment := self._moments.get((parameter, key))) is None:
-            moment = self._moments[parameter, key] = self._slabs[parameter.shard, key].tensor(parameter.position)
-        elif values is None:
-            moment.zero_()
-        return moment if values is None else moment.copy_(values)
-
     def _update_shard(self, shard: Shard, members: dict[int, Hyperparameters], states: dict[int, dict]) -> None:
         runs = _runs(shard, members, states)
         weights, gradient, scale = shard.weights, shard.gradient.slab(), shard.gradient.scale
-        slabs = [self._slabs[shard, key].slab for key in _MOMENTS if (shard, key) in self._slabs]
+        slabs = [moment.slab for moment in self._moments[shard].values()]
         relay = shard.tiers.relay if shard.placed.off_device else None
         on_disk = any(slab.tier == "disk" for slab in (weights.resting, weights.master, gradient, *slabs))
         stretch = DISK_STRETCH if on_disk else shard.layout.shard_size

@@ -22,6 +22,8 @@ _ABOUT_THE_SHAPE = {
 }
 _ABOUT_THE_PLACE = {"dtype", "device", "is_cuda", "is_cpu", "element_size", "itemsize", "get_device"}
 
+_AUTOGRADS_GRAD: Any = Tensor.grad  # which `ShardedParameter.grad` hides
+
 
 class ShardedParameter(ShardedTensor, nn.Parameter):
     """Between passes it is its master: optimizers read and write the local range.
@@ -153,13 +155,11 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
 def _pass_on_stray_gradient(parameter: Any) -> None:
     """Autograd gave the parameter itself a whole gradient: it was used outside a pass, as in a penalty."""
     with torch_private.without_torch_function():
-        gradient = Tensor.grad.__get__(parameter)  # type: ignore[union-attr]
-        Tensor.grad.__set__(parameter, None)  # type: ignore[union-attr]
-    if gradient is not None:
-        whole = gradient.whole() if isinstance(gradient, ShardedTensor) else gradient
-        parameter.engine.deposit(
-            parameter.shard.layout.index, parameter.position, whole.to(parameter._as_computed.device)
-        )
+        if (gradient := _AUTOGRADS_GRAD.__get__(parameter)) is None:
+            return
+        _AUTOGRADS_GRAD.__set__(parameter, None)
+    whole = gradient.whole() if isinstance(gradient, ShardedTensor) else gradient
+    parameter.engine.deposit(parameter.shard.layout.index, parameter.position, whole.to(parameter._as_computed.device))
 
 
 def _add_hook(hooks: Any, hook: Callable) -> RemovableHandle:

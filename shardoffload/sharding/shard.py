@@ -111,6 +111,7 @@ class StateShard:
 
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
+        self._used: set[int] = set()  # positions that may no longer be zero
         self.slab = shard.tiers.allocate(
             shard.placed.optimizer, "optimizer", shard.layout.shard_size, shard.weights.master.dtype
         )
@@ -119,8 +120,18 @@ class StateShard:
     def tier(self) -> Tier:
         return self.slab.tier
 
-    def tensor(self, position: int) -> ShardedTensor:
-        return ShardedTensor.over(Piece(self._shard.splits[position], self), self.slab.dtype, self.slab.device)
+    def hold(self, position: int, values: Tensor | None) -> Tensor:
+        """A member's part, with these values. `None` stands for zeros."""
+        split = self._shard.splits[position]
+        if isinstance(values, ShardedTensor) and values.piece.home is self and values.piece.split is split:
+            return values
+        tensor = ShardedTensor.over(Piece(split, self), self.slab.dtype, self.slab.device)
+        if values is not None:
+            tensor.copy_(values)
+        elif position in self._used:
+            tensor.zero_()
+        self._used.add(position)
+        return tensor
 
     def load(self, split: Split, writing: bool) -> Tensor:
         self._shard.weights.wait()

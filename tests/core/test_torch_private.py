@@ -145,3 +145,9 @@ def test_muon_can_be_made_to_leave_some_parameters_to_others():
     assert not ours.any()
     update = torch_private.orthogonalize(gradient, group["ns_coefficients"], group["ns_steps"], group["eps"])
     assert torch.equal(stock, -torch_private.muon_learning_rate(0.5, None, stock.shape) * update.float())
+
+
+def test_flattening_joins_in_logical_order_and_copies_no_single_tensor():
+    matrix = torch.arange(4).view(2, 2)
+    assert torch_private.flatten_all([matrix.T, torch.tensor(9)]).tolist() == [0, 2, 1, 3, 9]
+    assert torch_private.flatten_all([matrix]).data_ptr() == matrix.data_ptr()
