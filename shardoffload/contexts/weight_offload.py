@@ -90,7 +90,6 @@ class ForwardBackwardOffloadHookContext(HookContext):
         host = HostCopy(self._model, layout, self._device, self._log_moves)
         self._engine = Engine(self._model, layout, host, host, host, Meter(), resident=resident)
         self._engine.before_forward = self._require_unchanged
-        self._engine.expect_the_models_order()
         self._places = {
             id(self._model.get_parameter(member.name)): (bucket.index, position)
             for bucket in layout.buckets

@@ -9,9 +9,8 @@ fetched by `borrow`, and the order of the last pass only guides prefetching.
 """
 
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -50,26 +49,17 @@ class Engine:
         sink: GradientSink,
         passes: Passes,
         meter: Meter,
-        keep_for_backward: Collection[int] = (),
-        saved_tensor_hooks: Callable[[], AbstractContextManager] | None = None,
-        resident: Collection[int] = (),  # buckets that stay for a whole pass, and make no others leave
+        kept: Collection[int] = (),  # `Residency` explains these two.
+        resident: Collection[int] = (),
+        saved_tensor_hooks: SavedTensorHooks | None = None,
     ) -> None:
         self._model, self._layout, self._meter = model, layout, meter
         self._source, self._sink, self._passes = source, sink, passes
-        self._residency = Residency(source)
         self._slots = [slots_of(model, bucket) for bucket in layout.buckets]
-
-        neighbours = defaultdict(list)
-        for bucket in layout.buckets:
-            neighbours[bucket.units].append(bucket.index)
-        self._neighbours = [tuple(neighbours[bucket.units]) for bucket in layout.buckets]
-        self._in_place = {bucket.index for bucket in layout.buckets if source.in_place(bucket.index)}
-        self._resident = self._in_place | set(resident)
-        self._kept = self._resident | set(keep_for_backward)
-        # One loan for all uses of a tied weight means one gradient, and one reduction.
-        self._kept_in_forward = self._kept | {bucket.index for bucket in layout.buckets if bucket.tied}
-        something_to_drop = len(self._kept) < len(layout.buckets) or keep_for_backward or resident
-        self._saved_tensor_hooks = saved_tensor_hooks or (SavedTensorHooks if something_to_drop else None)
+        self._residency = Residency(layout, source, meter, kept, resident)
+        self._residency.expect(name for name, _ in model.named_modules())
+        nothing_to_drop = all(source.in_place(bucket.index) for bucket in layout.buckets)
+        self._saved_tensor_hooks = saved_tensor_hooks or (nullcontext() if nothing_to_drop else SavedTensorHooks())
 
         self._calls: list[_Call] = []
         self._loans: dict[int, Loan] = {}
@@ -87,21 +77,6 @@ class Engine:
     @property
     def in_a_call(self) -> bool:
         return bool(self._calls)
-
-    def expect_the_models_order(self) -> None:
-        """Lets the first pass prefetch too."""
-        forward: dict[tuple[int, ...], tuple[str, bool]] = {}
-        for unit, _ in self._model.named_modules():
-            if not self._resident.issuperset(buckets := self._layout.units.get(unit, ())):
-                forward.setdefault(buckets, (unit, False))
-        backward = {
-            self._neighbours[bucket.index]: (bucket.units[-1], True)
-            for buckets in reversed(forward)
-            for bucket in map(self._layout.buckets.__getitem__, buckets)
-            if bucket.read_in_backward and bucket.index not in self._resident
-        }
-        for route in (forward, backward):
-            self._residency.expect([(stop, buckets) for buckets, stop in route.items()])
 
     def attach(self) -> None:
         """Hooks the units, and the modules above them, since any of those may be what the user calls."""
@@ -186,8 +161,8 @@ class Engine:
             self._forward = ExitStack()
             self._residency.unpark(keep=False)
             # Hooks that are already set, such as a checkpoint's, must go on seeing every saved tensor.
-            if self._saved_tensor_hooks and not torch_private.saved_tensor_hooks_are_active():
-                self._forward.enter_context(self._saved_tensor_hooks())
+            if not torch_private.saved_tensor_hooks_are_active():
+                self._forward.enter_context(self._saved_tensor_hooks)
 
     def _finish_call(self, output: Any, failure: str | None) -> None:
         if self._calls or not self._forward:
@@ -195,7 +170,7 @@ class Engine:
         self._forward.close()
         self._forward = None
         if nodes := {tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn}:
-            parked = self._residency.park(self._kept_in_forward.union(self._residency.current))
+            parked = self._residency.park()
             for node in nodes:
                 node.register_prehook(lambda _, parked=parked: self._begin_backward())  # type: ignore[misc]
         self._end_pass(failure)
@@ -236,10 +211,8 @@ class Engine:
 
     def _fetch_again(self, bucket: int) -> Tensor:
         self._begin_backward()
-        self._move_to(self._layout.buckets[bucket].units[-1], self._neighbours[bucket])
-        with self._meter.waiting("gather"):
-            (arrival := self._residency.fetch(bucket)).wait()
-        return arrival.bucket.buffer
+        self._move_to(*self._residency.needed_with(bucket))
+        return self._residency.take(bucket).bucket.buffer
 
     def _receive(self, bucket: int, by_position: dict[int, Tensor]) -> dict[int, Tensor]:
         for position, gradient in by_position.items():
@@ -254,18 +227,16 @@ class Engine:
 
     def _move_to(self, unit: str, buckets: tuple[int, ...]) -> None:
         self._passes.module_name = unit
-        if buckets != self._residency.current and not self._resident.issuperset(buckets):
+        if self._residency.is_a_move(buckets):
             in_backward = torch_private.in_backward()
-            keep = (self._kept if in_backward else self._kept_in_forward).union(buckets, self._needed_by_calls())
+            keep = self._residency.staying(in_backward).union(buckets, self._needed_by_calls())
             self._end_loans(keep)
-            with self._meter.waiting("gather"):
-                self._residency.move_to((unit, in_backward), buckets, keep)
+            self._residency.move_to((unit, in_backward), buckets, keep)
 
     def _lend(self, bucket: int) -> Loan:
         if bucket not in self._loans:
-            with self._meter.waiting("gather"):
-                (arrival := self._residency.fetch(bucket)).wait()
-            if bucket not in self._in_place:
+            arrival = self._residency.take(bucket)
+            if not self._source.in_place(bucket):
                 mark_as_lent(arrival.bucket.buffer, partial(self._fetch_again, bucket))
             stamps, anchors = self._source.stamps(bucket), self._sink.anchors(bucket)
             receive = partial(self._receive, bucket)

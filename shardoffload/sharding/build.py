@@ -61,10 +61,10 @@ def shard_model(
             shards = _allocate_shards(layout, plan, shared, ranks, tiers, backlog)
     transport = DeviceTransport(ranks, device, meter) if device.accelerator else _on_host(layout, boxes, ranks, tiers)
     exchange = Exchange(shards, plan.machine, ranks, device, transport, meter)
-    keep = [index for index, placed in enumerate(plan.tiers) if placed.keep_gathered]
-    offloading = SavedTensorOffloadContext(device=device)
-    saved_tensor_hooks = (lambda: offloading) if placement.activations == "cpu" and device.accelerator else None
-    engine = Engine(module, layout, exchange, exchange, ranks.sequencer, meter, keep, saved_tensor_hooks)
+    kept = [index for index, placed in enumerate(plan.tiers) if placed.keep_gathered]
+    offloading = placement.activations == "cpu" and device.accelerator
+    hooks = SavedTensorOffloadContext(device=device) if offloading else None
+    engine = Engine(module, layout, exchange, exchange, ranks.sequencer, meter, kept, saved_tensor_hooks=hooks)
     with staying_on(device.near_cores):
         _distribute_parameters(module, shards, ranks, engine, device)
     _distribute_buffers(module, ranks, device)
