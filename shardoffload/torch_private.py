@@ -60,6 +60,10 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def child_slots(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def set_parameter_slots(module: nn.Module, slots: Any) -> None:
     vars(module)["_parameters"] = slots
 

@@ -52,9 +52,11 @@ class Engine:
         kept: Collection[int] = (),  # `Residency` explains these two.
         resident: Collection[int] = (),
         saved_tensor_hooks: SavedTensorHooks | None = None,
+        worth_sending: int = 0,  # elements. Smaller buckets of gradients wait for the next ones.
     ) -> None:
         self._model, self._layout, self._meter = model, layout, meter
         self._source, self._sink, self._passes = source, sink, passes
+        self._worth_sending = worth_sending
         self._slots = [slots_of(model, bucket) for bucket in layout.buckets]
         self._residency = Residency(layout, source, meter, kept, resident)
         self._residency.expect(name for name, _ in model.named_modules())
@@ -131,7 +133,7 @@ class Engine:
 
     def deposit(self, bucket: int, position: int, gradient: Tensor) -> None:
         """A gradient that reached a parameter by no loan. Those of one bucket tend to come together."""
-        for other in [each for each, held in self._unsent.items() if each != bucket and held.checked_in]:
+        for other in self._waiting_beside(bucket):
             self._send(other)
         self.gradients_of(bucket).check_in(position, gradient)
 
@@ -217,7 +219,18 @@ class Engine:
     def _receive(self, bucket: int, by_position: dict[int, Tensor]) -> dict[int, Tensor]:
         for position, gradient in by_position.items():
             self.gradients_of(bucket).check_in(position, gradient)
-        return self._send(bucket) if bucket in self._unsent else {}
+        if bucket not in self._unsent:
+            return {}
+        waiting = self._waiting_beside(bucket)
+        if sum(self._layout.buckets[each].size for each in (*waiting, bucket)) < self._worth_sending:
+            return {}
+        for other in waiting:
+            self._send(other)
+        return self._send(bucket)
+
+    def _waiting_beside(self, bucket: int) -> list[int]:
+        """Not those that hold only deferred gradients, whose loans backward has yet to reach."""
+        return [each for each, held in self._unsent.items() if each != bucket and held.checked_in]
 
     def _send(self, bucket: int) -> dict[int, Tensor]:
         self._passes.module_name = self._layout.buckets[bucket].units[0]

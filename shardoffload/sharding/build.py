@@ -64,7 +64,10 @@ def shard_model(
     kept = [index for index, placed in enumerate(plan.tiers) if placed.keep_gathered]
     offloading = placement.activations == "cpu" and device.accelerator
     hooks = SavedTensorOffloadContext(device=device) if offloading else None
-    engine = Engine(module, layout, exchange, exchange, ranks.sequencer, meter, kept, saved_tensor_hooks=hooks)
+    least = 0 if device.accelerator else _worth_sending_on_host(layout)
+    engine = Engine(
+        module, layout, exchange, exchange, ranks.sequencer, meter, kept, saved_tensor_hooks=hooks, worth_sending=least
+    )
     with staying_on(device.near_cores):
         _distribute_parameters(module, shards, ranks, engine, device)
     _distribute_buffers(module, ranks, device)
@@ -119,6 +122,11 @@ def _on_host(layout: Layout, shared: Tensor | None, ranks: Ranks, tiers: Tiers) 
     mailboxes = GlooMailboxes(ranks, box_bytes) if shared is None else SharedMailboxes(ranks, box_bytes, shared)
     tiers.charge(mailboxes, "cpu", "buffers", all_mailbox_bytes(layout))
     return HostTransport(ranks, mailboxes)
+
+
+def _worth_sending_on_host(layout: Layout) -> int:
+    """A CPU stops computing to wait for the slowest rank, so small gradients, such as adapters', go in batches."""
+    return min(2**21, max(bucket.size for bucket in layout.buckets) // 2)
 
 
 def _allocate_shards(

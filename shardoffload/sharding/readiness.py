@@ -2,27 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import is_
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_modules
 
+from shardoffload import torch_private
 from shardoffload.sharding.shard import Shard
 from shardoffload.sharding.summon import sharded_slots
-
-
-class _Registrations:
-    """Counts changes to any module's structure, so that an unchanged model is not walked every step."""
-
-    count = 0
-
-    @classmethod
-    def note(cls, *_: Any) -> None:
-        cls.count += 1
-
-
-torch_modules.register_module_parameter_registration_hook(_Registrations.note)
-torch_modules.register_module_module_registration_hook(_Registrations.note)
 
 
 class Readiness:
@@ -30,8 +17,10 @@ class Readiness:
         self._module = module
         self._shards = shards
         self._slots = sharded_slots(module)
-        self._checked_at = -1
         self._summoned = 0
+        # Where the modules keep their children and parameters, and what those were when the model last passed.
+        self._holders: list[dict[str, Any]] = []
+        self._passed_with: list[Any] = []
 
     @contextmanager
     def summoning(self) -> Iterator[None]:
@@ -42,17 +31,32 @@ class Readiness:
             self._summoned -= 1
 
     def check(self) -> None:
+        """A model that has not changed is not walked again, which would take ten times as long."""
         if self._summoned:
             raise RuntimeError("Call the model outside summon_full_params(). Forward and generate() do not need it.")
-        for parameters, key, parameter in self._slots:
-            if parameters.get(key) is not parameter:  # as by torch.func.functional_call, which no hook sees
-                raise _not_ours(parameter.piece.split.name)
-        if self._checked_at == _Registrations.count:
+        parts = self._parts()
+        if parts and len(parts) == len(self._passed_with) and all(map(is_, parts, self._passed_with)):
             return
-        sharded = {parameter for shard in self._shards for parameter in shard.parameters}
-        for name, each in self._module.named_parameters():
-            if each not in sharded:
-                raise _not_ours(name)
+        self._require_own_parameters()
+        self._require_values()
+        getters = torch_private.parameter_slots, torch_private.child_slots
+        self._holders = [get(module) for module in self._module.modules() for get in getters]
+        self._passed_with = self._parts()
+
+    def _parts(self) -> list[Any]:
+        return [part for holder in self._holders for part in holder.values()]
+
+    def _require_own_parameters(self) -> None:
+        sharded = {parameter for _, _, parameter in self._slots}
+        strangers = [each.piece.split.name for holder, key, each in self._slots if holder.get(key) is not each]
+        strangers += [name for name, each in self._module.named_parameters() if each not in sharded]
+        if strangers:
+            raise RuntimeError(
+                f"'{strangers[0]}' was added or replaced after wrapping, so the ranks would not train it together. Add "
+                "adapters, resize embeddings and tie weights before wrapping, and change values with load_state_dict()."
+            )
+
+    def _require_values(self) -> None:
         empty = [shard.splits[position].name for shard in self._shards for position in sorted(shard.weights.unfilled)]
         empty += [name for name, buffer in self._module.named_buffers() if buffer.is_meta]
         if empty:
@@ -60,11 +64,3 @@ class Readiness:
                 f"{len(empty)} tensors, such as {empty[:3]}, were built on the meta device and have no values. Load "
                 "them with load_checkpoint() or load_state_dict(), assign the buffers, or use from_pretrained()."
             )
-        self._checked_at = _Registrations.count
-
-
-def _not_ours(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"'{name}' was added or replaced after wrapping, so the ranks would not train it together. Add adapters, "
-        "resize embeddings and tie weights before wrapping, and change values with load_state_dict()."
-    )

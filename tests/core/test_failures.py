@@ -68,7 +68,7 @@ def test_an_exception_reaches_every_rank_and_training_can_go_on(setup, phase, fa
 
 def out_of_step():
     model, reference = wrap_with_reference(TinyModel())
-    with pytest.raises(RankError, match=r"rank 0 wants to read the whole of 'embedding.weight', but rank 1 .* forward"):
+    with pytest.raises(RankError, match=r"rank 0 wants to read the whole of 'embedding.* but rank 1 .* forward"):
         model.full_state_dict() if dist.get_rank() == 0 else call_model(model, 0, 1)
     loss = call_model(model, 0, dist.get_rank())
     with pytest.raises(RankError, match=r"start backward, but rank 1 wants to start forward.*join\(\)"):

@@ -14,6 +14,7 @@ from shardoffload.sharding.exchange import Exchange
 from shardoffload.testing import SimulatedDevice
 from tests.ranks import run_on_ranks
 from tests.reference import SETUPS, TinyModel, call_model, sgd, train_both, wrap_with_reference
+from tests.scenarios.models import with_adapters
 
 
 def step_on_rank_zero(model):
@@ -144,3 +145,25 @@ def test_a_table_that_forward_swaps_for_another_gets_its_gradient_through_that_o
     for each in (model, reference):
         each(tokens).backward()
     torch.testing.assert_close(model.table.weight.grad.whole(), reference.table.weight.grad)
+
+
+def reductions_done_at_each_block(adapters):
+    module = TinyModel(width=64, blocks=4)
+    if adapters:
+        with_adapters(module)
+    model, reference = wrap_with_reference(module)
+    with mock.patch.object(Exchange, "_reduce", autospec=True, side_effect=Exchange._reduce) as reductions:
+        done = []
+
+        def note_when_backward_arrives(block, inputs, output):
+            output.register_hook(lambda _: done.append(reductions.call_count))
+
+        for block in model.blocks:
+            block.register_forward_hook(note_when_backward_arrives)
+        train_both(model, reference, steps=1)
+    return done
+
+
+@pytest.mark.parametrize(("adapters", "expected"), [(False, [0, 1, 2, 3]), (True, [0, 0, 0, 0])])
+def test_on_the_cpu_only_small_gradients_wait_for_each_other(adapters, expected):
+    assert run_on_ranks(2, reductions_done_at_each_block, adapters) == [expected] * 2

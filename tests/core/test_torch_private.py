@@ -151,3 +151,9 @@ def test_flattening_joins_in_logical_order_and_copies_no_single_tensor():
     matrix = torch.arange(4).view(2, 2)
     assert torch_private.flatten_all([matrix.T, torch.tensor(9)]).tolist() == [0, 2, 1, 3, 9]
     assert torch_private.flatten_all([matrix]).data_ptr() == matrix.data_ptr()
+
+
+def test_a_new_child_shows_in_the_slots_that_a_module_already_had():
+    slots = torch_private.child_slots(parent := nn.Module())
+    parent.child = nn.Identity()
+    assert slots == {"child": parent.child}
