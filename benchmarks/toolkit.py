@@ -22,8 +22,10 @@ from shardoffload import (
     ModelOffloadHookContext,
 )
 from shardoffload.memory import Device, Lane
+from shardoffload.memory.linux import libc
 
 PARAMETER_STEPS = 30_000
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 class CopyingDevice(Device, Lane):
@@ -37,6 +39,12 @@ class CopyingDevice(Device, Lane):
 
     def copy(self, destination: Tensor, source: Tensor) -> None:
         self.seconds += seconds_of(partial(destination.copy_, source))
+
+
+def keep_freed_memory() -> None:
+    """As a GPU's allocator does. Otherwise page faults are a quarter of a step, and vary by more than we measure."""
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -79,6 +87,7 @@ def hook_costs(count: int) -> dict[str, float]:
 
 
 def contexts(options: argparse.Namespace) -> None:
+    keep_freed_memory()
     original, loss = language_model(options)
     device = CopyingDevice()
     cases = {
@@ -127,7 +136,7 @@ def language_model(options: argparse.Namespace) -> tuple[nn.Module, Callable[[nn
 
 
 def main() -> None:
-    benchmarks = {each.__name__: each for each in (hooks, contexts, stats)}
+    benchmarks = {each.__name__: each for each in (hooks, stats, contexts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
