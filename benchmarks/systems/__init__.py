@@ -30,6 +30,9 @@ SYSTEMS = {
     FLOOR: System("floor", "floor"),
     "shardoffload": System("ours", "ours"),
     "shardoffload-no-shared-memory": System("ours", "ours", {"shared_memory": False}),
+    "shardoffload-no-shared-memory-keep-weights": System(
+        "ours", "ours", {"shared_memory": False, "keep_weights": True}, usual=False
+    ),
     "shardoffload-stock-adamw": System("ours", "ours", {"stock_adamw": True}),
     "shardoffload-disk": System("ours", "ours", {"tier": "disk"}, usual=False),
     "shardoffload-on-device": System("ours", "ours", {"tier": "device"}, usual=False),

@@ -18,6 +18,10 @@ def _placement(tier: str, model: nn.Module, setting: Setting) -> shardoffload.Pl
     return shardoffload.Placement(**tiers)
 
 
+def _with_room_for_weights(model: nn.Module) -> shardoffload.Placement:
+    return shardoffload.Placement(device_memory=2 * sum(parameter.nbytes for parameter in model.parameters()))
+
+
 def _device(setting: Setting) -> Any:
     if not setting.simulate_device:
         return setting.device
@@ -34,6 +38,7 @@ class Runner(BaseRunner):
         tier: str = "cpu",
         shared_memory: bool = True,
         stock_adamw: bool = False,
+        keep_weights: bool = False,
     ) -> None:
         super().__init__(setting)
         try:
@@ -41,7 +46,7 @@ class Runner(BaseRunner):
                 model,
                 device=_device(setting),
                 compute_dtype=setting.dtype,
-                placement=_placement(tier, model, setting),
+                placement=_with_room_for_weights(model) if keep_weights else _placement(tier, model, setting),
                 shared_memory=shared_memory,
             )
         except shardoffload.MemoryBudgetError as error:

@@ -44,8 +44,12 @@ def plan_memory(layout: Layout, placement: Placement, machine: Machine) -> Memor
     foreseen = Ledger(layout, tiers, replace(machine, accumulates=True))
     if machine.accelerator and placement.device_memory:
         _promote(foreseen, limits["device"])
+        _keep_gathered(foreseen, "device", limits["device"])
     if window:
         _spill(foreseen, limits["cpu"] - window)
+    if not machine.accelerator and (budget := cast(int, placement.device_memory)):  # It is part of the host's memory.
+        room = min(foreseen.total("cpu") - foreseen.buffers.pool + budget, machine.host_memory - window)
+        _keep_gathered(foreseen, "cpu", room - (reserve or int(budget * ACTIVATION_SHARE)))
 
     ledger = Ledger(layout, foreseen.tiers, machine)
     planned = ledger.held()
@@ -87,20 +91,23 @@ def _limits(placement: Placement, machine: Machine) -> tuple[dict[Tier, int], in
 
 
 def _promote(ledger: Ledger, limit: int) -> None:
-    """Fills the device, first with whole buckets' state, then with weights kept for backward."""
-
-    def move_if_it_fits(bucket: BucketLayout, placed: BucketTiers) -> None:
-        before = ledger.tiers[bucket.index]
-        ledger.move(bucket, placed)
-        if ledger.total("device") > limit:
-            ledger.move(bucket, before)
-
     for bucket in ledger.layout.buckets:  # The first buckets' updates have the least time to hide in.
-        move_if_it_fits(bucket, BucketTiers("device", "device", "device"))
+        _move_if_it_fits(ledger, bucket, BucketTiers("device", "device", "device"), "device", limit)
+
+
+def _keep_gathered(ledger: Ledger, tier: Tier, limit: int) -> None:
+    """Fills the tier where compute runs with weights that backward would otherwise gather again."""
     for bucket in reversed(ledger.layout.buckets):
         placed = ledger.tiers[bucket.index]
         if costs.gathers(ledger.layout, bucket, placed, ledger.machine) > 1:
-            move_if_it_fits(bucket, replace(placed, keep_gathered=True))
+            _move_if_it_fits(ledger, bucket, replace(placed, keep_gathered=True), tier, limit)
+
+
+def _move_if_it_fits(ledger: Ledger, bucket: BucketLayout, placed: BucketTiers, tier: Tier, limit: int) -> None:
+    before = ledger.tiers[bucket.index]
+    ledger.move(bucket, placed)
+    if ledger.total(tier) > limit:
+        ledger.move(bucket, before)
 
 
 def _spill(ledger: Ledger, limit: int) -> None:

@@ -38,24 +38,24 @@ class Ledger:
 
 
 class _CpuBuffers:
-    """A CPU gathers two units at a time into its pool, beside the tied weights."""
+    """A CPU gathers two units at a time into its pool, beside the weights that stay."""
 
     relay_tile = 0
 
     def __init__(self, layout: Layout, machine: Machine) -> None:
         self._machine, self._mailboxes = machine, costs.all_mailbox_bytes(layout)
-        self._tied, self._by_units = 0, _Sizes()
+        self._staying, self._by_units = 0, _Sizes()
 
     def count(self, bucket: BucketLayout, placed: BucketTiers, sign: int) -> None:
         gathered = sign * costs.gathered_bytes(bucket, placed, self._machine)
-        if bucket.tied:
-            self._tied += gathered
+        if bucket.tied or placed.keep_gathered:
+            self._staying += gathered
         else:
             self._by_units[bucket.units] += gathered
 
     @property
     def pool(self) -> int:
-        return self._tied + self._by_units.largest(2)
+        return self._staying + self._by_units.largest(2)
 
     def held(self) -> Bytes:
         return Counter({("cpu", "buffers"): self.pool + self._mailboxes})

@@ -1,5 +1,6 @@
 """Where state lives changes no result, and the plan says what is held and moved."""
 
+import copy
 from itertools import product
 
 import pytest
@@ -97,6 +98,8 @@ def keeps_to_its_plan(device, placement, tied, frozen, **keywords):
     [
         ("cpu", {}, {}),
         ("cpu", {}, {"shared_memory": False}),
+        ("cpu", {"device_memory": "400KB"}, {"shared_memory": False}),
+        ("cpu", {"device_memory": "100MB"}, {"shared_memory": False}),
         ("cpu", {}, {"shard_size": 1}),
         ("cpu", {"host_memory": "2MB", "disk_path": ...}, {}),
         ("simulated", {}, {}),
@@ -132,3 +135,18 @@ def test_gradients_are_fp32_on_the_host_only_once_they_add_up():
     for bytes_each in (2, 4):
         model(torch.ones(1, 3, dtype=torch.long)).backward()
         assert model.memory_report().held["cpu", "grads"] == bytes_each * sum(b.size for b in model.layout.buckets)
+
+
+def bytes_sent_and_buffered_on_the_cpu(placement):
+    module = tiny_model(width=64, blocks=12)
+    reference = copy.deepcopy(module)
+    model, _ = wrap(module, "cpu", placement, shared_memory=False)
+    train_both(model, reference, steps=1)
+    return model.planned_traffic["sent"], model.memory_report().held["cpu", "buffers"]
+
+
+def test_device_memory_keeps_a_cpus_weights_gathered_as_far_as_both_budgets_allow():
+    budgets = [{}, {"device_memory": "600KB"}, {"device_memory": "9MB"}, {"device_memory": "1GB", "host_memory": "9MB"}]
+    none, some, ample, crowded = (run_on_ranks(2, bytes_sent_and_buffered_on_the_cpu, each)[0] for each in budgets)
+    assert none[0] > some[0] > ample[0] and some[1] < 600_000 < ample[1]
+    assert crowded == none
