@@ -6,7 +6,7 @@ The tools compute on these, because an operation on a sharded tensor costs more 
 from torch import Tensor
 
 from shardoffload.sharding import ShardedTensor
-from shardoffload.sharding.piece import Piece, Private
+from shardoffload.sharding.tensors.piece import Piece, Private
 
 
 def local(gradient: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardoffload.gradients.pieces import local, sum_over_pieces
 from shardoffload.plan import master_dtype
 from shardoffload.sharding import ShardedTensor
-from shardoffload.sharding.norms import sum_of_powers
+from shardoffload.sharding.tensors.norms import sum_of_powers
 
 STATISTICS = ("norm", "max", "min", "mean", "median", "abs_mean", "abs_max", "abs_median")
 

@@ -19,7 +19,7 @@ from shardoffload.checkpoint.task import Task
 from shardoffload.integrations.deferred import Deferred, ReadOnAssignment
 from shardoffload.memory.host import return_freed_memory
 from shardoffload.sharding import ShardedModule, ShardedParameter
-from shardoffload.sharding.batches import BATCH_BYTES, in_batches
+from shardoffload.sharding.tensors.batches import BATCH_BYTES, in_batches
 
 Wrapped = TypeVar("Wrapped", bound=ShardedModule)
 

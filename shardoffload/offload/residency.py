@@ -51,9 +51,9 @@ class Residency:
             if self.is_a_move(buckets := self._layout.units.get(name, ())):
                 forward.setdefault(buckets, (name, False))
         backward: dict[Buckets, Stop] = {}
-        for bucket in (bucket for buckets in reversed(forward) for bucket in buckets):
-            if self._layout.buckets[bucket].read_in_backward and bucket not in self._kept_in_forward:
-                unit, buckets = self.needed_with(bucket)
+        for bucket in (self._layout.buckets[index] for buckets in reversed(forward) for index in buckets):
+            if bucket.read_in_backward and not bucket.tied and bucket.index not in self._resident:
+                unit, buckets = self.needed_with(bucket.index)
                 backward[buckets] = unit, True
         for route in forward, backward:
             self._successors.update((route[here], following) for here, following in pairwise(route))

@@ -14,8 +14,8 @@ from shardoffload.errors import NonFiniteGradientError
 from shardoffload.optim.kernel import Hyperparameters, adamw_update
 from shardoffload.plan.costs import DISK_STRETCH
 from shardoffload.sharding import Shard, ShardedParameter
-from shardoffload.sharding.clipping import first_non_finite
-from shardoffload.sharding.shard import StateShard
+from shardoffload.sharding.shards.clipping import first_non_finite
+from shardoffload.sharding.shards.state import StateShard
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardoffload import torch_private
 from shardoffload.sharding import ShardedParameter, ShardedTensor
-from shardoffload.sharding.owners import transform_on_owners
+from shardoffload.sharding.tensors.owners import transform_on_owners
 
 
 class _Matrix(NamedTuple):

@@ -2,7 +2,7 @@
 
 from shardoffload.sharding.module import ShardedModule
 from shardoffload.sharding.parameter import ShardedParameter
-from shardoffload.sharding.shard import Shard
-from shardoffload.sharding.tensor import ShardedTensor
+from shardoffload.sharding.shards.shard import Shard
+from shardoffload.sharding.tensors.tensor import ShardedTensor
 
 __all__ = ["Shard", "ShardedModule", "ShardedParameter", "ShardedTensor"]

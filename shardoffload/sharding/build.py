@@ -16,15 +16,15 @@ from shardoffload.offload import Engine, SavedTensorOffloadContext
 from shardoffload.plan import Layout, Machine, MemoryPlan, Placement, plan_memory
 from shardoffload.plan.costs import all_mailbox_bytes, mailbox_bytes, resting_dtype
 from shardoffload.sharding.agreement import together
-from shardoffload.sharding.backlog import Backlog
-from shardoffload.sharding.batches import broadcast_batch, in_batches
 from shardoffload.sharding.deferred import defer_large_gradients
 from shardoffload.sharding.exchange import Exchange
 from shardoffload.sharding.parameter import ShardedParameter
-from shardoffload.sharding.piece import Split
-from shardoffload.sharding.shard import Shard
+from shardoffload.sharding.shards.backlog import Backlog
+from shardoffload.sharding.shards.shard import Shard
+from shardoffload.sharding.shards.weights import WeightShard
+from shardoffload.sharding.tensors.batches import broadcast_batch, in_batches
+from shardoffload.sharding.tensors.piece import Split
 from shardoffload.sharding.transports import DeviceTransport, HostTransport
-from shardoffload.sharding.weights import WeightShard
 
 _log = logging.getLogger("shardoffload")
 

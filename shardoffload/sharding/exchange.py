@@ -11,7 +11,7 @@ from shardoffload.memory import Device, Event
 from shardoffload.meter import Meter
 from shardoffload.offload import Arrival
 from shardoffload.plan import Machine
-from shardoffload.sharding.shard import Shard
+from shardoffload.sharding.shards.shard import Shard
 from shardoffload.sharding.transports import Transport
 
 

@@ -10,9 +10,9 @@ from torch.utils.hooks import RemovableHandle
 
 from shardoffload import torch_private
 from shardoffload.offload import Engine, map_tensors
-from shardoffload.sharding.piece import Piece
-from shardoffload.sharding.shard import Shard
-from shardoffload.sharding.tensor import ShardedTensor
+from shardoffload.sharding.shards.shard import Shard
+from shardoffload.sharding.tensors.piece import Piece
+from shardoffload.sharding.tensors.tensor import ShardedTensor
 
 # Questions that a parameter answers without its values, and those whose answer differs inside a pass.
 _ABOUT_THE_SHAPE = {

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from shardoffload import torch_private
-from shardoffload.sharding.shard import Shard
+from shardoffload.sharding.shards.shard import Shard
 from shardoffload.sharding.summon import sharded_slots
 
 

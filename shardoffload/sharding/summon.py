@@ -14,9 +14,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from xxhash import xxh3_128_intdigest
 
 from shardoffload import torch_private
-from shardoffload.sharding.batches import broadcast_batch, in_batches
 from shardoffload.sharding.parameter import ShardedParameter
-from shardoffload.sharding.piece import gather
+from shardoffload.sharding.tensors.batches import broadcast_batch, in_batches
+from shardoffload.sharding.tensors.piece import gather
 
 Batch = list[ShardedParameter]
 

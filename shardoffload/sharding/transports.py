@@ -13,7 +13,7 @@ from shardoffload.buckets import GradBucket
 from shardoffload.comm import Mailboxes, Ranks
 from shardoffload.memory import Device, Event
 from shardoffload.meter import Meter
-from shardoffload.sharding.shard import Shard
+from shardoffload.sharding.shards.shard import Shard
 
 
 class Transport(ABC):

@@ -16,7 +16,7 @@ from shardoffload import CheckpointError, ShardedOffloadModel, save_checkpoint
 from shardoffload.checkpoint import export
 from shardoffload.checkpoint.reader import Checkpoint
 from shardoffload.cli import main
-from shardoffload.sharding import batches
+from shardoffload.sharding.tensors import batches
 from tests.checkpoint.runs import NoisyModel, Run, listing
 from tests.checkpoint.test_pretrained import MODELS
 from tests.ranks import run_on_ranks

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import shardoffload
-from shardoffload.sharding.piece import Piece
+from shardoffload.sharding.tensors.piece import Piece
 from tests.reference import (
     TinyModel,
     assert_same_weights,

@@ -18,7 +18,7 @@ import shardoffload
 from shardoffload import torch_private
 from shardoffload.optim import muon
 from shardoffload.sharding import ShardedTensor
-from shardoffload.sharding.piece import Piece
+from shardoffload.sharding.tensors.piece import Piece
 from tests.reference import (
     TinyModel,
     assert_same_weights,

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardoffload
-from shardoffload.sharding import batches
+from shardoffload.sharding.tensors import batches
 from tests.reference import (
     TinyModel,
     assert_same_gradients,

@@ -17,7 +17,7 @@ from torch import nn
 from shardoffload import GradientMixer, GradientMonitor, GradientOffloadHookContext, ModelOffloadHookContext
 from shardoffload.gradients.statistics import describe, select
 from shardoffload.sharding import ShardedTensor
-from shardoffload.sharding.piece import Piece
+from shardoffload.sharding.tensors.piece import Piece
 from tests.ranks import run_on_ranks
 from tests.reference import TinyModel, assert_same_weights, sgd, tokens_for, wrap_with_reference
 from tests.toolkit.plain import assert_no_hooks, gradients, late_device, with_copy

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from shardoffload.sharding.norms import global_norm
-from shardoffload.sharding.shard import Shard
+from shardoffload.sharding.shards.shard import Shard
+from shardoffload.sharding.tensors.norms import global_norm
 
 
 def gradient_norm(shards: Sequence[Shard], order: float, purpose: str) -> float:

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from shardoffload.memory import Device, Event, Lane, Slab
 from shardoffload.plan import Tier, master_dtype
-from shardoffload.sharding.backlog import Backlog
-from shardoffload.sharding.norms import local_norm_part, sum_of_powers
-from shardoffload.sharding.piece import Piece, Split, assign
-from shardoffload.sharding.tensor import ShardedTensor
-from shardoffload.sharding.weights import WeightShard
+from shardoffload.sharding.shards.backlog import Backlog
+from shardoffload.sharding.shards.weights import WeightShard
+from shardoffload.sharding.tensors.norms import local_norm_part, sum_of_powers
+from shardoffload.sharding.tensors.piece import Home, Piece, Split, assign
+from shardoffload.sharding.tensors.tensor import ShardedTensor
 
 
-class GradientShard:
+class GradientShard(Home):
     """The gradient is `values() * scale`, so clipping and unscaling touch no memory.
 
     Clearing touches none either: it marks a range as left over, and the next backward overwrites it.

@@ -1,9 +1,9 @@
 """This rank's part of one tensor: which flat range it is, and where its values live."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Protocol
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from shardoffload.comm import Ranks
 from shardoffload.memory import Tiers
 from shardoffload.offload import Engine
 from shardoffload.plan import BucketLayout, Tier
-from shardoffload.sharding.batches import broadcast_batch
+from shardoffload.sharding.tensors.batches import broadcast_batch
 
 
 @dataclass(eq=False)
@@ -54,14 +54,16 @@ class Split:
         return self.ranks.sequencer, self.bucket.shards, self.numel, *where
 
 
-class Home(Protocol):
+class Home(ABC):
     """Holds pieces. What `load` returns may be a copy, so whoever writes to it must `store` it."""
 
-    @property
-    def tier(self) -> Tier: ...
+    tier: Tier
+    holds_weights = False
 
+    @abstractmethod
     def load(self, split: Split, writing: bool) -> Tensor: ...
 
+    @abstractmethod
     def store(self, split: Split, values: Tensor | None) -> None:
         """`None` stands for zeros."""
 
@@ -74,7 +76,7 @@ def assign(destination: Tensor, values: Tensor | None) -> None:
 
 
 @dataclass
-class Private:
+class Private(Home):
     """The home of a piece that belongs to no bucket."""
 
     values: Tensor
@@ -118,7 +120,7 @@ def gather(splits: list[Split], pieces: list[Tensor], everywhere: bool = True) -
     flats = [piece.new_empty(split.numel) for split, piece in zip(splits, pieces, strict=True)]
 
     def parts_of(owner: int) -> list[Tensor]:
-        spans = (split.bucket.member_span(split.position, owner) for split in splits)
+        spans = (split.span_on(owner) for split in splits)
         return [flat[span.start : span.stop] for flat, span in zip(flats, spans, strict=True)]
 
     for owner in range(0 if everywhere else 1, ranks.shard_size):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardoffload.comm import Ranks
-from shardoffload.sharding.tensor import ShardedTensor
+from shardoffload.sharding.tensors.tensor import ShardedTensor
 
 
 def transform_on_owners(

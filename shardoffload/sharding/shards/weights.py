@@ -9,18 +9,21 @@ from torch import Tensor
 from shardoffload.comm import Sequencer
 from shardoffload.memory import Event, Slab, Tiers
 from shardoffload.offload.loan import WRITTEN_IN_A_PASS
-from shardoffload.plan import BucketLayout, BucketTiers, Tier, master_dtype
-from shardoffload.sharding.backlog import Backlog
-from shardoffload.sharding.piece import Split, assign
+from shardoffload.plan import BucketLayout, BucketTiers, master_dtype
+from shardoffload.sharding.shards.backlog import Backlog
+from shardoffload.sharding.tensors.piece import Home, Split, assign
 
 
-class WeightShard:
+class WeightShard(Home):
     """`resting` is what gets gathered. Optimizers write `master`, which is the same slab if it can be."""
+
+    holds_weights = True
 
     def __init__(
         self, layout: BucketLayout, resting: Slab, shared: Tensor | None, sequencer: Sequencer, backlog: Backlog
     ) -> None:
         self.resting = self.master = resting
+        self.tier = resting.tier  # the master's
         self.shared = shared  # the whole weights, of which `resting` is a part, if all ranks map them
         self.stamps = [torch.empty(0, device="cpu") for _ in layout.members]
         self.unfilled: set[int] = set()  # positions that were built on the meta device, and not yet loaded
@@ -31,16 +34,13 @@ class WeightShard:
         self._backlog = backlog
         self._resting_is_stale = False
 
-    @property
-    def tier(self) -> Tier:
-        return self.master.tier
-
     def allocate_master(self, placed: BucketTiers, tiers: Tiers) -> None:
         """Called when a member first becomes trainable."""
         dtype = master_dtype(self._layout.dtype)
         apart = (self.resting.tier == "device") != (placed.optimizer == "device")
         if self.master is self.resting and (apart or self.resting.dtype != dtype):
             self.master = tiers.allocate(placed.optimizer, "masters", self._layout.shard_size, dtype)
+            self.tier = self.master.tier
             if not self._layout.trainable:  # Otherwise nothing has been loaded yet.
                 self.master.open().copy_(self.resting.open())
 

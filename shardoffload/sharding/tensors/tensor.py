@@ -19,9 +19,8 @@ from torch import Tensor
 
 from shardoffload import torch_private
 from shardoffload.offload import map_tensors, tensors_in
-from shardoffload.sharding.norms import global_norm, local_norm_part
-from shardoffload.sharding.piece import Piece, Private
-from shardoffload.sharding.weights import WeightShard
+from shardoffload.sharding.tensors.norms import global_norm, local_norm_part
+from shardoffload.sharding.tensors.piece import Piece, Private
 
 aten = torch.ops.aten
 
@@ -217,7 +216,7 @@ def _elementwise(operation: Any, args: Any, kwargs: dict) -> Any:
 
 def _store(piece: Piece, values: Tensor | None) -> None:
     piece.store(values)
-    if isinstance(piece.home, WeightShard):  # It changes in part unless every rank does this. See Note [Ballots].
+    if piece.home.holds_weights:  # It changes in part unless every rank does this. See Note [Ballots].
         piece.split.ranks.sequencer.writes[piece.split.name] += 1
 
 
