@@ -7,6 +7,7 @@ the manifest names a whole set of files, and any others are debris that the next
 """
 
 import json
+import math
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -47,6 +48,15 @@ def read_manifest(folder: Path) -> Manifest:
         if manifest["format"] == FORMAT and manifest["checksum"] == checksum(blanked):
             return manifest
     raise CheckpointError(f"{path} is damaged, or not from shardoffload. Restore it, or use another checkpoint.")
+
+
+def first_incomplete(tensors: dict[str, Any]) -> str | None:
+    """The key of a tensor whose pieces do not hold each element exactly once."""
+    for key, tensor in tensors.items():
+        starts, stops = [each["start"] for each in tensor["pieces"]], [each["stop"] for each in tensor["pieces"]]
+        if [0, *stops] != [*starts, math.prod(tensor["shape"])]:
+            return key
+    return None
 
 
 def claim(folder: Path) -> None:

@@ -1,6 +1,5 @@
 """A checkpoint on disk, as one process sees it."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardoffload.checkpoint.files import DTYPES, MappedFile, checksum, open_regular
-from shardoffload.checkpoint.manifest import MANIFEST, OWN_FILE, read_manifest
+from shardoffload.checkpoint.manifest import MANIFEST, OWN_FILE, first_incomplete, read_manifest
 from shardoffload.checkpoint.values import decode
 from shardoffload.errors import CheckpointError
 
@@ -28,10 +27,8 @@ class Checkpoint:
         self.files: dict[str, Any] = self.manifest["files"]
         self.tensors: dict[str, Any] = self.manifest["tensors"]
         self._open: dict[str, MappedFile] = {}
-        for key, tensor in self.tensors.items():
-            starts, stops = [each["start"] for each in tensor["pieces"]], [each["stop"] for each in tensor["pieces"]]
-            if [0, *stops] != [*starts, math.prod(tensor["shape"])]:  # Each piece starts where the last stopped.
-                raise self._unsound(MANIFEST, f"does not cover all of {key}")
+        if key := first_incomplete(self.tensors):
+            raise self._unsound(MANIFEST, f"does not cover all of {key}")
 
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self.tensors[key]["shape"])

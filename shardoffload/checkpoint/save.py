@@ -141,6 +141,8 @@ class _Save:
         for receipt in receipts:
             for key, extent in receipt["extents"]:
                 tensors[key]["pieces"].append({"file": receipt["name"], **extent})
+        if key := manifest.first_incomplete(tensors):
+            raise CheckpointError(f"{key} is not sharded as the model is. Save it whole, or with its own model.")
         manifest.publish(self.folder, {**self.described, "files": files, "tensors": tensors})
         self.published = True
 

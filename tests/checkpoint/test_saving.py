@@ -226,3 +226,15 @@ def test_later_snapshots_reuse_the_pages_of_the_first(tmp_path):
             run.train(1).save(tmp_path, background=True)
         wait_for_save()
     assert allocate.call_count == 1
+
+
+def saves_a_tensor_that_is_sharded_otherwise(path):
+    run = Run.start().train(1).save(path)
+    expected, replicated = run.state(), Run.start(shard_size=1).model
+    with pytest.raises(CheckpointError, match="not sharded as the model is"):
+        save_checkpoint(path, run.model, extra=replicated.state_dict())
+    assert run.train(1).load(path).state() == expected
+
+
+def test_a_checkpoint_that_could_not_be_loaded_never_replaces_one_that_can(tmp_path):
+    run_on_ranks(2, saves_a_tensor_that_is_sharded_otherwise, tmp_path)
