@@ -35,7 +35,9 @@ CPU_CASES = {
     "resnet": Case(model="resnet-50", batch_size=4),
     "mixture-of-experts": Case(model="mixture-of-experts"),
     "tiny-layers": Case(model="tiny-layers"),
+    "8000-tiny-layers": Case(model="8000-tiny-layers"),
     "huge-embedding": Case(model="huge-embedding"),
+    "three-times-larger": Case(model="llama-400m"),
     "ten-times-larger": Case(model="llama-1.3b", extra_systems=("shardoffload-disk",)),
     # Loops.
     "32-tokens": Case(sequence_length=32),
