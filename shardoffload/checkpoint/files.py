@@ -7,7 +7,7 @@ import mmap
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ from torch import Tensor
 from xxhash import xxh3_64_hexdigest as checksum
 
 from shardoffload.errors import CheckpointError
+from shardoffload.memory import linux
 
 # By their names in safetensors.
 DTYPES = {
@@ -41,7 +42,6 @@ DTYPES = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _BATCH_BYTES = 2**23  # that pass through the page cache before it is told to let them go
-_MADV_POPULATE_READ, _MAP_NORESERVE = 22, 0x4000  # Python does not name them.
 
 
 @dataclass(frozen=True)
@@ -142,9 +142,8 @@ class MappedFile:
 
     def __init__(self, path: Path) -> None:
         with open_regular(path) as file:
-            self._pages = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        with suppress(OSError):  # Reading ahead in huge pages is only faster.
-            self._pages.madvise(mmap.MADV_HUGEPAGE)
+            self._pages = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | linux.MAP_NORESERVE)
+        linux.advise(self._pages, mmap.MADV_HUGEPAGE)
         self._path, self._resident = path, 0
         self.size = len(self._pages)
 
@@ -155,7 +154,7 @@ class MappedFile:
         self._resident += nbytes
         skipped = offset % mmap.PAGESIZE
         try:  # A failing disk raises here, where a page fault would kill the process.
-            self._pages.madvise(_MADV_POPULATE_READ, offset - skipped, skipped + nbytes)
+            self._pages.madvise(linux.MADV_POPULATE_READ, offset - skipped, skipped + nbytes)
         except OSError as error:
             if error.errno != errno.EINVAL:  # Linux before 5.14
                 raise CheckpointError(f"{self._path} cannot be read ({error}). Check the disk.") from error

@@ -2,15 +2,15 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardoffload import torch_private
-from shardoffload.buckets import GradBucket, ParamBucket
+from shardoffload.buckets import GradBucket
 from shardoffload.memory import Device, Event
 from shardoffload.memory.pages import anonymous_pages, pinned, tensor_over
 from shardoffload.offload.downloads import Downloads, is_plain_on, laid_out_like
@@ -44,19 +44,6 @@ class _Land(torch.autograd.Function):
         return None, *gradients
 
 
-class _Arrival(Arrival):
-    """Its views have the parameters' own memory formats. Backward seldom asks for them."""
-
-    def __init__(self, bucket: ParamBucket, event: Event, cut: Callable[[], list[Tensor]]) -> None:
-        super().__init__(bucket, event)
-        self._cut = cut
-
-    @cached_property
-    def views(self) -> list[Tensor]:
-        with torch.inference_mode(False):
-            return self._cut()
-
-
 class HostCopy:
     """Parameters stay ordinary ones, and autograd itself accumulates their gradients and calls their hooks."""
 
@@ -80,14 +67,11 @@ class HostCopy:
         layout, parameters = self._layout.buckets[bucket], self._parameters[bucket]
         self._report("weights", bucket, self._device.torch_device)
         if self.in_place(bucket):
-            nothing = ParamBucket.from_layout(layout, torch.empty(0))
-            return _Arrival(nothing, Event(), lambda: [parameter.detach() for parameter in parameters])
+            return Arrival(torch.empty(0), Event(), lambda: [parameter.detach() for parameter in parameters])
         resting, flat = self._resting(bucket), self._device.empty(layout.size, layout.dtype)
         self._uploads.follow()
         self._uploads.copy(flat, resting)
-        arrival = _Arrival(
-            ParamBucket.from_layout(layout, flat), self._uploads.mark(), partial(self._views, bucket, flat)
-        )
+        arrival = Arrival(flat, self._uploads.mark(), partial(self._views, bucket, flat))
         if not torch_private.in_backward():
             # Autograd runs the newest nodes first. Made at prefetch, before the preceding unit's nodes,
             # this one waits for its download only after that unit's backward has run beside it.

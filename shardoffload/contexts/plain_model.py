@@ -3,7 +3,6 @@
 from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import starmap, zip_longest
 from operator import eq
 from typing import Any, NoReturn
 
@@ -11,24 +10,22 @@ import torch
 from torch import nn
 
 from shardoffload import torch_private
+from shardoffload.offload.structure import Structure, replace_buffers
 
 
 class Signature:
-    """Which parameters a model had, and their forms."""
+    """Which parameters a model had, and their forms, which `module.to()` changes in place."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._then = model, list(_parameter_facts(model))
+        self._structure, self._parameters = Structure(model), list(model.parameters())
+        self._forms = list(map(_form, self._parameters))
 
     def still_holds(self) -> bool:
-        """Asked before each forward, so it keeps nothing that the garbage collector would have to visit."""
-        return all(starmap(eq, zip_longest(self._then, _parameter_facts(self._model))))
+        return self._structure.is_unchanged() and all(map(eq, self._forms, map(_form, self._parameters)))
 
 
-def _parameter_facts(model: nn.Module) -> Iterator[tuple]:
-    for name, module in model.named_modules(remove_duplicate=False):
-        for key, each in torch_private.parameter_slots(module).items():
-            if each is not None:
-                yield name, key, id(each), type(each), each.size(), each.dtype, each.device
+def _form(parameter: nn.Parameter) -> tuple:
+    return type(parameter), parameter.size(), parameter.dtype, parameter.device
 
 
 class _Borrowing(UserDict):
@@ -78,7 +75,4 @@ def require_plain(model: nn.Module) -> None:
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:
-    copies = {buffer: buffer.to(device) for buffer in model.buffers() if buffer.device != device}
-    for owner in model.modules() if copies else ():
-        for key, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
-            setattr(owner, key, copies.get(buffer, buffer))
+    replace_buffers(model, {buffer: buffer.to(device) for buffer in model.buffers() if buffer.device != device})

@@ -214,7 +214,7 @@ class Engine:
     def _fetch_again(self, bucket: int) -> Tensor:
         self._begin_backward()
         self._move_to(*self._residency.needed_with(bucket))
-        return self._residency.take(bucket).bucket.buffer
+        return self._residency.take(bucket).buffer
 
     def _receive(self, bucket: int, by_position: dict[int, Tensor]) -> dict[int, Tensor]:
         for position, gradient in by_position.items():
@@ -250,7 +250,7 @@ class Engine:
         if bucket not in self._loans:
             arrival = self._residency.take(bucket)
             if not self._source.in_place(bucket):
-                mark_as_lent(arrival.bucket.buffer, partial(self._fetch_again, bucket))
+                mark_as_lent(arrival.buffer, partial(self._fetch_again, bucket))
             stamps, anchors = self._source.stamps(bucket), self._sink.anchors(bucket)
             receive = partial(self._receive, bucket)
             self._loans[bucket] = Loan(arrival.views, stamps, anchors, self._slots[bucket], receive)

@@ -1,25 +1,29 @@
 """What the engine needs from whoever holds the weights and wants the gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from shardoffload.buckets import GradBucket, ParamBucket
+from shardoffload.buckets import GradBucket
 from shardoffload.memory import Event
 
 
 class Arrival:
     """A bucket's whole weights, on their way to the device."""
 
-    def __init__(self, bucket: ParamBucket, event: Event) -> None:
-        self.bucket = bucket
+    def __init__(self, buffer: Tensor, event: Event, cut: Callable[[], list[Tensor]]) -> None:
+        self.buffer = buffer
         self.wait = event.wait  # before using them, and before dropping them
+        self._cut = cut
 
     @cached_property
     def views(self) -> list[Tensor]:
-        return self.bucket.views()
+        """One for each member. Backward seldom asks for them."""
+        with torch.inference_mode(False):
+            return self._cut()
 
 
 class WeightSource(Protocol):

@@ -13,6 +13,7 @@ from shardoffload.memory.host import HEADROOM, available_memory, return_freed_me
 from shardoffload.memory.pages import pinned, tensor_over
 from shardoffload.meter import Meter
 from shardoffload.offload import Engine, SavedTensorOffloadContext
+from shardoffload.offload.structure import replace_buffers
 from shardoffload.plan import Layout, Machine, MemoryPlan, Placement, plan_memory
 from shardoffload.plan.costs import all_mailbox_bytes, mailbox_bytes, resting_dtype
 from shardoffload.sharding.agreement import together
@@ -182,9 +183,7 @@ def _distribute_buffers(module: nn.Module, ranks: Ranks, device: Device) -> None
     for batch in in_batches([each for each in present if each not in moved], lambda each: each.nbytes):
         for buffer, values in zip(batch, _from_first_rank(batch, ranks), strict=True):
             moved[buffer] = values.to(device.torch_device, copy=True)
-    for owner in module.modules():
-        for key, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
-            setattr(owner, key, moved.get(buffer, buffer))
+    replace_buffers(module, moved)
 
 
 def _from_first_rank(batch: list[Tensor], ranks: Ranks) -> list[Tensor]:

@@ -53,7 +53,7 @@ class Exchange:
             arrived = self._transport.gather(shard, flat)
         if shard.weights.shared is None:
             self._count_sent(shard)
-        return Arrival(ParamBucket.from_layout(layout, flat), arrived)
+        return _arrival(shard, flat, arrived)
 
     # The sink of gradients
 
@@ -110,4 +110,8 @@ class Exchange:
 
 def _where_they_rest(shard: Shard) -> Arrival:
     whole = shard.weights.resting.open() if shard.weights.shared is None else shard.weights.shared
-    return Arrival(ParamBucket.from_layout(shard.layout, whole), Event())
+    return _arrival(shard, whole, Event())
+
+
+def _arrival(shard: Shard, flat: Tensor, arrived: Event) -> Arrival:
+    return Arrival(flat, arrived, lambda: ParamBucket.from_layout(shard.layout, flat).views())

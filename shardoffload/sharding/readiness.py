@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import is_
-from typing import Any
 
 from torch import nn
 
-from shardoffload import torch_private
+from shardoffload.offload.structure import Structure
 from shardoffload.sharding.shards.shard import Shard
 from shardoffload.sharding.summon import sharded_slots
 
@@ -18,9 +16,7 @@ class Readiness:
         self._shards = shards
         self._slots = sharded_slots(module)
         self._summoned = 0
-        # Where the modules keep their children and parameters, and what those were when the model last passed.
-        self._holders: list[dict[str, Any]] = []
-        self._passed_with: list[Any] = []
+        self._passed_with: Structure | None = None
 
     @contextmanager
     def summoning(self) -> Iterator[None]:
@@ -31,20 +27,12 @@ class Readiness:
             self._summoned -= 1
 
     def check(self) -> None:
-        """A model that has not changed is not walked again, which would take ten times as long."""
         if self._summoned:
             raise RuntimeError("Call the model outside summon_full_params(). Forward and generate() do not need it.")
-        parts = self._parts()
-        if parts and len(parts) == len(self._passed_with) and all(map(is_, parts, self._passed_with)):
-            return
-        self._require_own_parameters()
-        self._require_values()
-        getters = torch_private.parameter_slots, torch_private.child_slots
-        self._holders = [get(module) for module in self._module.modules() for get in getters]
-        self._passed_with = self._parts()
-
-    def _parts(self) -> list[Any]:
-        return [part for holder in self._holders for part in holder.values()]
+        if not (self._passed_with and self._passed_with.is_unchanged()):
+            self._require_own_parameters()
+            self._require_values()
+            self._passed_with = Structure(self._module)
 
     def _require_own_parameters(self) -> None:
         sharded = {parameter for _, _, parameter in self._slots}

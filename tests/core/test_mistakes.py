@@ -98,6 +98,15 @@ def test_moving_or_casting_afterwards():
             each.half()
 
 
+def test_a_parameter_renamed_afterwards():
+    model = ShardedOffloadModel(TinyModel(), device="cpu")
+    call_model(model, 0, 0)
+    model.embedding.original = model.embedding.weight
+    del model.embedding.weight
+    with pytest.raises(RuntimeError, match=r"'embedding.weight' was added or replaced"):
+        call_model(model, 0, 0)
+
+
 def test_a_parameter_added_afterwards():
     model = ShardedOffloadModel(TinyModel(), device="cpu")
     call_model(model, 0, 0)

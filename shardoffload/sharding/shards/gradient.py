@@ -123,11 +123,6 @@ class GradientShard(Home):
             self._tensors[position] = self._new_tensor(position)
         return self._tensors.get(position)
 
-    def take(self, position: int) -> ShardedTensor:
-        """A gradient that outlives this shard without keeping its slab alive."""
-        (tensor := self._new_tensor(position)).piece.move_out()
-        return tensor
-
     def replace(self, position: int, gradient: Tensor) -> None:
         self._slab = self._slab or self._allocate(self._weights.master.dtype)
         self._new_tensor(position).copy_(gradient)
