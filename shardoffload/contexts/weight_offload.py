@@ -78,7 +78,7 @@ class ForwardBackwardOffloadHookContext(HookContext):
         undo.enter_context(self._model.register_forward_pre_hook(self._move_inputs, with_kwargs=True, prepend=True))
         undo.enter_context(reading_through(self._borrow, modules))
         undo.callback(self._engine.detach)
-        self._engine.attach()
+        self._engine.attach(self._model, self._require_unchanged)
 
     def _plan(self) -> None:
         """An engine outlives the entry that made it, because it has learnt the order to prefetch in."""
@@ -89,7 +89,6 @@ class ForwardBackwardOffloadHookContext(HookContext):
             layout, resident = lay_out_blocks(self._model, units, self._num_block)
         host = HostCopy(self._model, layout, self._device, self._log_moves)
         self._engine = Engine(self._model, layout, host, host, host, Meter(), resident=resident)
-        self._engine.before_forward = self._require_unchanged
         self._places = {
             id(self._model.get_parameter(member.name)): (bucket.index, position)
             for bucket in layout.buckets

@@ -6,9 +6,14 @@
 
 Nothing depends on the order in which units run. A weight that is read where no hook announced it is
 fetched by `borrow`, and the order of the last pass only guides prefetching.
+
+Note [No way back to the model]
+Autograd's graphs hold the engine, and modules may hold graphs, as one that stores its last loss does. The
+garbage collector cannot see through a graph, so if the engine held a module, neither would ever be freed.
 """
 
 import sys
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -54,7 +59,7 @@ class Engine:
         saved_tensor_hooks: SavedTensorHooks | None = None,
         worth_sending: int = 0,  # elements. Smaller buckets of gradients wait for the next ones.
     ) -> None:
-        self._model, self._layout, self._meter = model, layout, meter
+        self._layout, self._meter = layout, meter
         self._source, self._sink, self._passes = source, sink, passes
         self._worth_sending = worth_sending
         self._slots = [slots_of(model, bucket) for bucket in layout.buckets]
@@ -69,7 +74,7 @@ class Engine:
         self._backward: Callable | None = None  # while one is open, stops listening for its end
         self._unsent: dict[int, GradBucket] = {}
         self._handles: list[RemovableHandle] = []
-        self.before_forward: Callable[[], None] = lambda: None  # may refuse the pass by raising
+        self._check: Callable[[], Callable[[], None] | None] = lambda: None
 
     @property
     def active(self) -> bool:
@@ -80,13 +85,17 @@ class Engine:
     def in_a_call(self) -> bool:
         return bool(self._calls)
 
-    def attach(self) -> None:
-        """Hooks the units, and the modules above them, since any of those may be what the user calls."""
+    def attach(self, model: nn.Module, check: Callable[[], None]) -> None:
+        """Hooks the units, and the modules above them, since any of those may be what the user calls.
+
+        `check` is a method that may refuse a forward by raising. See Note [No way back to the model].
+        """
+        self._check = weakref.WeakMethod(check)
         before = torch_private.never_compile(partial(self._enter_module))
         after = torch_private.never_compile(partial(self._leave_module))
         paths = [unit.split(".") for unit in self._layout.units]
         for name in {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}:
-            module, buckets = self._model.get_submodule(name), self._layout.units.get(name, ())
+            module, buckets = model.get_submodule(name), self._layout.units.get(name, ())
             self._handles.append(module.register_forward_pre_hook(partial(before, name, buckets), prepend=True))
             self._handles.append(module.register_forward_hook(after, always_call=True))
 
@@ -157,11 +166,13 @@ class Engine:
             self._begin_backward()
         elif not self._forward:
             self._end_failed_backward()
-            self.before_forward()
+            if check := self._check():
+                check()
             with self._meter.waiting("agree"):
                 self._passes.enter("forward")
             self._forward = ExitStack()
             self._residency.unpark(keep=False)
+            self._residency.refresh_escaped()
             # Hooks that are already set, such as a checkpoint's, must go on seeing every saved tensor.
             if not torch_private.saved_tensor_hooks_are_active():
                 self._forward.enter_context(self._saved_tensor_hooks)

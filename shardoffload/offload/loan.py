@@ -1,6 +1,5 @@
 """Puts plain tensors in a module's parameter slots for a while, and catches their gradients."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from shardoffload import torch_private
-from shardoffload.offload.nested import map_tensors
 from shardoffload.plan import BucketLayout
 
 Receive = Callable[[dict[int, Tensor]], dict[int, Tensor]]  # gradients by position
@@ -50,31 +48,6 @@ class _Lent(nn.Parameter):
     def data(self, values: Tensor) -> None:
         if values is not self:  # `module.to()` assigns even when it has nothing to change.
             raise RuntimeError(f"A weight {WRITTEN_IN_A_PASS}")
-
-
-class _Overdue(_Lent):
-    """A weight that was kept after its loan, as in a cached list. Once out of date, it stands for its parameter."""
-
-    parameter: Tensor
-    lent_at: int  # the version
-
-    @classmethod
-    @torch_private.never_compile
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def current(tensor: Tensor) -> Tensor:
-            if not isinstance(tensor, _Overdue):
-                return tensor
-            return tensor.as_subclass(Tensor) if torch_private.version(tensor) == tensor.lent_at else tensor.parameter
-
-        with torch_private.without_torch_function():
-            args, kwargs = map_tensors(current, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    def __deepcopy__(self, memo: dict) -> Tensor:
-        return copy.deepcopy(self.parameter, memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.parameter.__reduce_ex__(protocol)
 
 
 class _Lend(torch.autograd.Function):
@@ -125,10 +98,8 @@ class Loan:
 
     def end(self) -> list[int]:
         """Puts the parameters back, and returns the positions of any weights that were written."""
-        versions = list(map(torch_private.version, self.weights))
         for holder, key, position, parameter in self._slots:
-            weight: Any = self.weights[position]
-            weight.__class__, weight.parameter, weight.lent_at = _Overdue, parameter, versions[position]
-            if holder.get(key) is weight:
+            if holder.get(key) is self.weights[position]:
                 holder[key] = parameter
+        versions = map(torch_private.version, self.weights)
         return [at for at, (now, then) in enumerate(zip(versions, self._versions, strict=True)) if now != then]

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from itertools import pairwise
 
+from torch import UntypedStorage
+
 from shardoffload.meter import Meter
 from shardoffload.offload.interfaces import Arrival, WeightSource
 from shardoffload.plan import Layout
@@ -42,6 +44,7 @@ class Residency:
         self._successors: dict[Stop | None, Buckets] = {}
         self._stop: Stop | None = None
         self._current: Buckets = ()
+        self._fetched: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._parked: weakref.WeakSet[Parked] = weakref.WeakSet()
 
     def expect(self, module_names: Iterable[str]) -> None:
@@ -103,9 +106,18 @@ class Residency:
             parked.arrivals = {}
         self._parked.clear()
 
+    def refresh_escaped(self) -> None:
+        """A model may have kept a weight, or a view of one, from an earlier pass. Those get today's values."""
+        for storage, bucket in list(self._fetched.items()):
+            with self._meter.waiting("gather"):
+                (arrival := self._source.fetch(bucket)).wait()
+                storage.copy_(arrival.buffer.untyped_storage())
+
     def _fetch(self, bucket: int) -> Arrival:
         if bucket not in self._arrivals:
-            self._arrivals[bucket] = self._source.fetch(bucket)
+            self._arrivals[bucket] = arrival = self._source.fetch(bucket)
+            if not self._source.in_place(bucket):
+                self._fetched[arrival.buffer.untyped_storage()] = bucket
         return self._arrivals[bucket]
 
     def _drop_all_but(self, keep: Collection[int]) -> None:

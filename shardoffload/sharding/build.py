@@ -20,6 +20,7 @@ from shardoffload.sharding.agreement import together
 from shardoffload.sharding.deferred import defer_large_gradients
 from shardoffload.sharding.exchange import Exchange
 from shardoffload.sharding.parameter import ShardedParameter
+from shardoffload.sharding.readiness import Readiness
 from shardoffload.sharding.shards.backlog import Backlog
 from shardoffload.sharding.shards.shard import Shard
 from shardoffload.sharding.shards.weights import WeightShard
@@ -36,6 +37,7 @@ class Sharded:
     tiers: Tiers
     shards: list[Shard]
     engine: Engine
+    readiness: Readiness
 
 
 def shard_model(
@@ -74,9 +76,10 @@ def shard_model(
     _distribute_buffers(module, ranks, device)
     if not device.accelerator:
         defer_large_gradients(module)
-    engine.attach()
+    readiness = Readiness(module, shards)
+    engine.attach(module, readiness.check)
     return_freed_memory()
-    return Sharded(plan, tiers, shards, engine)
+    return Sharded(plan, tiers, shards, engine, readiness)
 
 
 def _survey(module: nn.Module, placement: Placement, ranks: Ranks, device: Device, shared_memory: bool) -> Machine:

@@ -24,7 +24,6 @@ from shardoffload.sharding.agreement import require_same, require_shardable, tog
 from shardoffload.sharding.build import shard_model
 from shardoffload.sharding.foreign import refuse_foreign_trainers
 from shardoffload.sharding.parameter import ShardedParameter
-from shardoffload.sharding.readiness import Readiness
 from shardoffload.sharding.shards.clipping import clip
 from shardoffload.sharding.summon import copies_on_first_rank, gathering_batches, summoned
 
@@ -75,8 +74,6 @@ class ShardedModule(nn.Module):
         self._meter = Meter()
         with torch.inference_mode(False):
             self._sharded = shard_model(module, self.layout, placement, ranks, self._device, shared_memory, self._meter)
-        self._readiness = Readiness(module, self._sharded.shards)
-        self._sharded.engine.before_forward = self._readiness.check
         self.module = module
         self.training = module.training
 
@@ -172,7 +169,7 @@ class ShardedModule(nn.Module):
     @contextmanager
     def summon_full_params(self, module: nn.Module | None = None) -> Iterator[None]:
         """Whole weights on the CPU, to read or edit, on every rank. Rank 0's edits are kept."""
-        with self._readiness.summoning(), summoned(self.module if module is None else module):
+        with self._sharded.readiness.summoning(), summoned(self.module if module is None else module):
             yield
 
     # Reports

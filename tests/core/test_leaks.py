@@ -54,7 +54,7 @@ def builds_and_deletes(setup):
         optimizer = shardoffload.AdamW(model.parameters())
         call_model(model, 0, 0).backward()
         optimizer.step()
-        call_model(model, 0, 0)
+        model.blocks[0].last_loss = call_model(model, 0, 0)  # A cycle through the graph, if the graph leads back.
         return weakref.ref(model.module.head.weight.shard)
 
     def settled_handles():

@@ -352,22 +352,22 @@ def test_forward_may_call_a_block_with_other_weights(setup):
 
 
 class CachesItsWeights(TinyModel):
-    """Remembers, in its first forward, the tensors that it finds in a block."""
+    """Remembers, in its first forward, a weight's view and a bias, and from then on uses them before their block."""
 
     cached = None
 
     def forward(self, tokens):
-        self.blocks[0](hidden := self.embedding(tokens))
-        self.cached = self.cached or [self.blocks[0].up.weight, self.blocks[0].up.bias]
-        return super().forward(tokens) + nn.functional.linear(hidden, *self.cached).square().mean()
+        extra = (self.embedding(tokens) @ self.cached[0] + self.cached[1]).square().mean() if self.cached else 0
+        self.cached = self.cached or [self.blocks[1].up.weight.T, self.blocks[1].up.bias]
+        return super().forward(tokens) + extra
 
 
 @everywhere
 def test_weights_that_a_model_keeps_from_one_forward_follow_their_parameters(setup):
     model, reference = wrap_with_reference(CachesItsWeights(), setup)
-    backward_on_both(model, reference, 9)  # The second use comes before any update.
+    for each in (model, reference):
+        call_model(each, 9, 0)
     train_both(model, reference)
-    torch.testing.assert_close(model.cached[1].detach().sum(), reference.cached[1].detach().sum())
 
 
 @pytest.mark.parametrize("write", ["in place", "through data", "by assigning data"])
