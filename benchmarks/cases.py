@@ -32,7 +32,8 @@ CPU_CASES = {
     "gpt2": Case(model="gpt2"),
     "t5": Case(model="t5-small"),
     "vit": Case(model="vit-base"),
-    "resnet": Case(model="resnet-50", batch_size=4),
+    # At the usual rate, batch norm over four images amplifies rounding until no two systems' losses agree.
+    "resnet": Case(model="resnet-50", batch_size=4, learning_rate=1e-5),
     "mixture-of-experts": Case(model="mixture-of-experts"),
     "tiny-layers": Case(model="tiny-layers"),
     "8000-tiny-layers": Case(model="8000-tiny-layers"),

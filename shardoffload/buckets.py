@@ -24,6 +24,11 @@ def default_device(device: DeviceLike) -> torch.device:
     return torch.empty(0, device=device).device
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A flat view of a contiguous tensor, which `view` would refuse for one element with an odd stride."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 @cache
 def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return torch.empty(shape, device="meta").stride()
@@ -137,12 +142,12 @@ class GradBucket(Bucket):
         """Holds a member's gradient, added to any that came before."""
         earlier = self.checked_in.get(position)
         self.checked_in[position] = gradient if earlier is None else earlier.to_dense() + gradient
-        self._count(position)
+        self.positions.add(position)
 
     def defer(self, position: int, gradient: Deferred) -> None:
         """Like `check_in`, for a gradient that is computed only as `pack` needs it."""
         self._deferred.append((position, gradient))
-        self._count(position)
+        self.positions.add(position)
 
     def pack(self, span: range, out: Tensor, scale: float = 1.0, onto: Tensor | None = None) -> Tensor:
         """`out = onto + scale * gradients[span]` in one pass. `onto` may be `out`, and is zero by default."""
@@ -161,10 +166,6 @@ class GradBucket(Bucket):
             if part:
                 add(part, out[where], scale)
         return out
-
-    def _count(self, position: int) -> None:
-        self.positions.add(position)
-        self.params_checked_in = len(self.positions)
 
     def _pieces(self, span: range) -> Iterator[tuple[slice, Tensor | None]]:
         """Covers a range with the checked-in gradients, and with `None` between them."""

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_hexdigest as checksum
 
+from shardoffload.buckets import as_bytes
 from shardoffload.errors import CheckpointError
 from shardoffload.memory import linux
 
@@ -63,8 +64,7 @@ class Source:
 
 def raw(tensor: Tensor) -> memoryview:
     """A tensor's bytes, with no copy if it is contiguous and on the host."""
-    flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data
+    return as_bytes(tensor.detach().cpu().resolve_conj().contiguous()).numpy().data
 
 
 def write_safetensors(

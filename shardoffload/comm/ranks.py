@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardoffload import torch_private
+from shardoffload.buckets import as_bytes
 from shardoffload.comm.rendezvous import fresh_store
 from shardoffload.comm.sequencer import Sequencer
 
@@ -123,8 +124,8 @@ class Ranks:
 
     def _broadcast(self, tensor: Tensor, group: dist.ProcessGroup | None, source: int) -> None:
         if group is not None and tensor.numel():
-            as_bytes = tensor.view(-1).view(torch.uint8)  # Backends know only some dtypes.
-            self._carry(as_bytes, lambda part: dist.broadcast(part, group=group, group_src=source))
+            # Backends know only some dtypes.
+            self._carry(as_bytes(tensor), lambda part: dist.broadcast(part, group=group, group_src=source))
 
     def _carry(self, flat: Tensor, collective: Callable[[Tensor], object], through_device: bool = False) -> None:
         if flat.is_cuda or (self._carries_host_tensors and not through_device):

@@ -41,8 +41,8 @@ def _real_and_flat(gradient: Tensor) -> Tensor:
 
 
 def _dot(first: Tensor, second: Tensor) -> float:
-    wide, chunks = master_dtype(first.dtype), zip(first.split(_CHUNK), second.split(_CHUNK), strict=True)
-    return sum(float(a.to(wide).dot(b.to(wide))) for a, b in chunks)
+    chunks = zip(first.split(_CHUNK), second.split(_CHUNK), strict=True)
+    return sum(float(a.double().dot(b.double())) for a, b in chunks)  # Squares can leave float32's range.
 
 
 def describe(scratch: Tensor) -> dict[str, float]:

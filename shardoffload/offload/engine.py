@@ -29,7 +29,7 @@ from shardoffload.buckets import GradBucket
 from shardoffload.meter import Meter
 from shardoffload.offload.backward import however_backward_ends
 from shardoffload.offload.interfaces import GradientSink, Passes, WeightSource
-from shardoffload.offload.loan import WRITTEN_IN_A_PASS, Loan, slots_of
+from shardoffload.offload.loan import WRITTEN_IN_A_PASS, Loan, Slot, reclaim, slots_of
 from shardoffload.offload.nested import tensors_in
 from shardoffload.offload.residency import Residency
 from shardoffload.offload.saved import SavedTensorHooks, mark_as_lent
@@ -70,6 +70,7 @@ class Engine:
 
         self._calls: list[_Call] = []
         self._loans: dict[int, Loan] = {}
+        self._taken_slots: list[Slot] = []  # by `torch.func.functional_call`, when their loans ended
         self._forward: ExitStack | None = None
         self._backward: Callable | None = None  # while one is open, stops listening for its end
         self._unsent: dict[int, GradBucket] = {}
@@ -228,12 +229,13 @@ class Engine:
         return self._residency.take(bucket).buffer
 
     def _receive(self, bucket: int, by_position: dict[int, Tensor]) -> dict[int, Tensor]:
-        for position, gradient in by_position.items():
-            self.gradients_of(bucket).check_in(position, gradient)
-        if bucket not in self._unsent:
+        if not by_position and bucket not in self._unsent:
             return {}
         waiting = self._waiting_beside(bucket)
-        if sum(self._layout.buckets[each].size for each in (*waiting, bucket)) < self._worth_sending:
+        must_wait = sum(self._layout.buckets[each].size for each in (*waiting, bucket)) < self._worth_sending
+        for position, gradient in by_position.items():  # It may be an activation's too, which a kernel overwrites.
+            self.gradients_of(bucket).check_in(position, gradient.clone() if must_wait else gradient)
+        if must_wait:
             return {}
         for other in waiting:
             self._send(other)
@@ -269,8 +271,13 @@ class Engine:
 
     def _end_loans(self, keep: Collection[int]) -> None:
         """Loans outlast their unit's call, so that neighbours in one bucket share one."""
-        ending = [bucket for bucket in self._loans if bucket not in keep]
-        written = [self._layout.buckets[each].members[at] for each in ending for at in self._loans.pop(each).end()]
+        written = []
+        for bucket in [each for each in self._loans if each not in keep]:
+            loan = self._loans.pop(bucket)
+            self._taken_slots += loan.end()
+            written += [self._layout.buckets[bucket].members[at] for at in loan.written()]
+        while self._taken_slots and not self._calls:
+            reclaim(self._taken_slots.pop())
         if written:
             raise RuntimeError(f"'{written[0].name}' {WRITTEN_IN_A_PASS}")
 

@@ -96,10 +96,20 @@ class Loan:
             if holder.get(key) is parameter:  # What `torch.func.functional_call` has put there stays.
                 holder[key] = self.weights[position]
 
-    def end(self) -> list[int]:
-        """Puts the parameters back, and returns the positions of any weights that were written."""
+    def end(self) -> list[Slot]:
+        """Puts the parameters back, and returns the slots where it cannot, because something else is in them."""
         for holder, key, position, parameter in self._slots:
             if holder.get(key) is self.weights[position]:
                 holder[key] = parameter
+        return [slot for slot in self._slots if slot.holder.get(slot.key) is not slot.parameter]
+
+    def written(self) -> list[int]:
+        """The positions of any weights that were."""
         versions = map(torch_private.version, self.weights)
         return [at for at, (now, then) in enumerate(zip(versions, self._versions, strict=True)) if now != then]
+
+
+def reclaim(slot: Slot) -> None:
+    """Whoever took a slot during a loan may have put the lent weight back after its end."""
+    if isinstance(slot.holder.get(slot.key), _Lent):
+        slot.holder[slot.key] = slot.parameter

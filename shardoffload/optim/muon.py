@@ -58,8 +58,9 @@ def _step(group: dict[str, Any], diverted: list[tuple[Any, Tensor, Tensor]]) -> 
 def _next_direction(matrix: _Matrix, group: dict[str, Any]) -> ShardedTensor:
     """In bfloat16, as orthogonalizing would cast it anyway."""
     matrix.momentum.lerp_(matrix.gradient, 1 - group["momentum"])
-    direction: Any = matrix.gradient.lerp(matrix.momentum, group["momentum"]) if group["nesterov"] else matrix.momentum
-    return direction.bfloat16()
+    direction = matrix.gradient.lerp(matrix.momentum, group["momentum"]) if group["nesterov"] else matrix.momentum
+    like_its_weight: Any = matrix.gradient.bfloat16()  # A momentum from before wrapping is whole.
+    return like_its_weight.copy_(direction)
 
 
 def _descend(weight: Tensor, update: Tensor, group: dict[str, Any]) -> None:

@@ -37,7 +37,7 @@ class Sharded:
     tiers: Tiers
     shards: list[Shard]
     engine: Engine
-    readiness: Readiness
+    readiness: Readiness  # The engine holds it only weakly.
 
 
 def shard_model(

@@ -102,6 +102,8 @@ class Exchange:
 
     def after_region(self, failed: bool) -> None:
         self._transport.finish_reductions()
+        for shard in self._shards if failed else ():
+            shard.weights.count_stray_writes()  # The failure has reported them.
         if self._received_gradients:
             self._received_gradients = False
             for shard in reversed(self._shards):

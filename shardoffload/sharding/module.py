@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial, wraps
@@ -26,6 +26,7 @@ from shardoffload.sharding.foreign import refuse_foreign_trainers
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.shards.clipping import clip
 from shardoffload.sharding.summon import copies_on_first_rank, gathering_batches, summoned
+from shardoffload.sharding.tensors.tensor import ShardedTensor
 
 _COMPUTE_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -159,18 +160,15 @@ class ShardedModule(nn.Module):
         copies: dict[int, Any] = {}
         for batch in gathering_batches(each for each in distinct.values() if isinstance(each, ShardedParameter)):
             copies.update(zip(map(id, batch), copies_on_first_rank(batch), strict=False))
-        if self.ranks.rank:
-            return {}
-        for key, value in distinct.items():
-            if key not in copies:
-                copies[key] = value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
-        return {original_name(key): copies[id(value)] for key, value in state.items()}
+        for key, value in distinct.items():  # A hook may have added views of parameters, which all ranks gather.
+            if isinstance(value, Tensor) and not isinstance(value, ShardedParameter):
+                whole = value.whole() if isinstance(value, ShardedTensor) else value.detach()
+                copies[key] = whole.to("cpu", copy=True)
+        return {original_name(key): copies.get(id(each), each) for key, each in state.items() if self.ranks.rank == 0}
 
-    @contextmanager
-    def summon_full_params(self, module: nn.Module | None = None) -> Iterator[None]:
+    def summon_full_params(self, module: nn.Module | None = None) -> AbstractContextManager[None]:
         """Whole weights on the CPU, to read or edit, on every rank. Rank 0's edits are kept."""
-        with self._sharded.readiness.summoning(), summoned(self.module if module is None else module):
-            yield
+        return summoned(self.module if module is None else module)
 
     # Reports
 

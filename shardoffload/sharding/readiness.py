@@ -1,8 +1,5 @@
 """Refuses a forward that would quietly compute on the wrong weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from torch import nn
 
 from shardoffload.offload.structure import Structure
@@ -15,26 +12,17 @@ class Readiness:
         self._module = module
         self._shards = shards
         self._slots = sharded_slots(module)
-        self._summoned = 0
         self._passed_with: Structure | None = None
 
-    @contextmanager
-    def summoning(self) -> Iterator[None]:
-        self._summoned += 1
-        try:
-            yield
-        finally:
-            self._summoned -= 1
-
     def check(self) -> None:
-        if self._summoned:
-            raise RuntimeError("Call the model outside summon_full_params(). Forward and generate() do not need it.")
         if not (self._passed_with and self._passed_with.is_unchanged()):
             self._require_own_parameters()
             self._require_values()
             self._passed_with = Structure(self._module)
 
     def _require_own_parameters(self) -> None:
+        if any(parameter.summoned is not None for _, _, parameter in self._slots):
+            raise RuntimeError("Call the model outside summon_full_params(). Forward and generate() do not need it.")
         sharded = {parameter for _, _, parameter in self._slots}
         strangers = [each.piece.split.name for holder, key, each in self._slots if holder.get(key) is not each]
         strangers += [name for name, each in self._module.named_parameters() if each not in sharded]

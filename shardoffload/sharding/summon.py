@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from itertools import compress, groupby
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from xxhash import xxh3_128_intdigest
 
 from shardoffload import torch_private
+from shardoffload.buckets import as_bytes
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.tensors.batches import broadcast_batch, in_batches
 from shardoffload.sharding.tensors.piece import gather
@@ -21,7 +21,7 @@ from shardoffload.sharding.tensors.piece import gather
 Batch = list[ShardedParameter]
 
 # Stand-ins that something still holds though their block has ended, by id.
-_dismissed: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
+_dismissed: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def gathering_batches(parameters: Iterable[ShardedParameter]) -> list[Batch]:
@@ -84,7 +84,7 @@ def summoned(module: nn.Module) -> Iterator[None]:
             if parameters[key] is not parameter.summoned:  # replaced rather than edited
                 stand_ins[parameter] = parameters[key]
     finally:
-        _dismiss(parameter.summoned for parameter in at_first)
+        _dismissed.update((id(each.summoned), each.summoned) for each in at_first)
         for parameters, key, parameter in slots:
             parameters[key], parameter.summoned = parameter, None
     if stepped := [each.piece.split.name for each, (writes, _) in at_first.items() if _writes_to(each) != writes]:
@@ -104,7 +104,7 @@ def _writes_to(parameter: ShardedParameter) -> int:
 
 def _digest(values: Tensor) -> int:
     """A write through `.data` or NumPy leaves no other trace, and a second copy to compare with may not fit."""
-    return xxh3_128_intdigest(values.detach().view(-1).view(torch.uint8).numpy().data)
+    return xxh3_128_intdigest(as_bytes(values.detach()).numpy().data)
 
 
 def _write_back(stand_ins: dict[ShardedParameter, nn.Parameter], digests: dict[ShardedParameter, int]) -> None:
@@ -132,16 +132,7 @@ def _write_back(stand_ins: dict[ShardedParameter, nn.Parameter], digests: dict[S
             parameter.piece.store(whole.view(-1)[span.start : span.stop])
 
 
-def _dismiss(stand_ins: Iterable[Any]) -> None:
-    _watch_optimizers()
-    _dismissed.update((id(each), each) for each in stand_ins)
-
-
-@cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_refuse_dismissed_stand_ins)
-
-
+@register_optimizer_step_pre_hook
 def _refuse_dismissed_stand_ins(optimizer: Optimizer, *_: Any) -> None:
     """One that has a gradient has become part of some plain model, and may be trained there."""
     held = (each for group in optimizer.param_groups for each in group["params"])

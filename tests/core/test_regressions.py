@@ -13,7 +13,7 @@ from shardoffload import Placement, RankError, ShardedOffloadModel, torch_privat
 from shardoffload.sharding.exchange import Exchange
 from shardoffload.testing import SimulatedDevice
 from tests.ranks import run_on_ranks
-from tests.reference import SETUPS, TinyModel, call_model, sgd, train_both, wrap_with_reference
+from tests.reference import SETUPS, TinyModel, assert_same_gradients, call_model, sgd, train_both, wrap_with_reference
 from tests.scenarios.models import with_adapters
 
 
@@ -167,3 +167,39 @@ def reductions_done_at_each_block(adapters):
 @pytest.mark.parametrize(("adapters", "expected"), [(False, [0, 1, 2, 3]), (True, [0, 0, 0, 0])])
 def test_on_the_cpu_only_small_gradients_wait_for_each_other(adapters, expected):
     assert run_on_ranks(2, reductions_done_at_each_block, adapters) == [expected] * 2
+
+
+class DoublesItsGradientInPlace(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, values: 2 * values)
+    backward = staticmethod(lambda ctx, gradient: gradient.mul_(2))
+
+
+class Offset(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Parameter(torch.ones(2, 4))
+
+    def forward(self, hidden):
+        return hidden + self.offset  # Both get the same gradient tensor.
+
+
+class OverwritesWhatAnOffsetGot(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.offset, self.last = nn.Linear(4, 4), nn.Sequential(Offset()), nn.Linear(4, 500)
+
+    def forward(self, hidden):
+        return self.last(self.offset(DoublesItsGradientInPlace.apply(self.first(hidden)))).square().mean()
+
+
+def test_a_gradient_that_waits_is_safe_from_later_kernels():
+    reference, hidden = OverwritesWhatAnOffsetGot(), torch.randn(2, 4)
+    model = ShardedOffloadModel(copy.deepcopy(reference), device="cpu", no_split_module_classes=[Offset])
+    for each in (model, reference):
+        each(hidden).backward()
+    assert_same_gradients(model, reference)
+
+
+def test_a_buffer_of_one_strided_element():
+    (module := nn.Linear(3, 3)).register_buffer("corner", torch.eye(3)[:1, 0])
+    assert ShardedOffloadModel(module, device="cpu").corner.tolist() == [1]

@@ -100,6 +100,20 @@ def test_muon_over_replicas_several_models_and_a_plain_parameter():
     assert optimizer() is None
 
 
+@on_ranks(2)
+def test_muon_goes_on_from_a_whole_momentum():
+    model, reference = wrap_with_reference(TinyModel(blocks=1))
+    pairs = [pair for pair in zip(model.parameters(), reference.parameters(), strict=True) if pair[0].ndim == 2]
+    ours, theirs = (torch.optim.Muon(each, lr=0.1) for each in zip(*pairs, strict=True))
+    for mine, plain in pairs:
+        mine.grad = plain.grad = torch.randn(plain.shape)
+        theirs.state[plain]["momentum_buffer"] = torch.randn(plain.shape)
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    ours.step()
+    theirs.step()
+    assert_same_weights(model, reference)
+
+
 @given(st.lists(st.integers(0, 100)), st.integers(1, 5))
 def test_dealing_gives_out_everything_once_and_bounds_each_hand(costs, owners):
     rounds = list(muon.deal(costs, owners))

@@ -351,6 +351,33 @@ def test_forward_may_call_a_block_with_other_weights(setup):
     train_both(*wrap_with_reference(Routed(), setup), along((0, 1, 2), run=with_half_its_gain))
 
 
+class ComparesWithOtherWeights(TinyModel):
+    """One `functional_call` spans several buckets, some of which are lent when it starts."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(*self.blocks)
+        self.others = {name: each.detach() / 2 for name, each in self.blocks.named_parameters()}
+
+    def forward(self, tokens):
+        hidden = self.embedding(tokens)
+        return (self.blocks(hidden) - torch.func.functional_call(self.blocks, self.others, hidden)).square().mean()
+
+
+@everywhere
+def test_a_call_with_other_weights_leaves_the_parameters_in_place(setup):
+    train_both(*wrap_with_reference(ComparesWithOtherWeights(), setup))
+
+
+@on_ranks(2)
+def test_a_hook_may_put_views_of_weights_in_the_state_dict():
+    def split(module, state, prefix, _):
+        state[f"{prefix}first"], state[f"{prefix}second"] = state.pop(f"{prefix}weight").chunk(2)
+
+    (module := TinyModel()).blocks[0].up.register_state_dict_post_hook(split)
+    train_both(*wrap_with_reference(module), steps=1)
+
+
 class CachesItsWeights(TinyModel):
     """Remembers, in its first forward, a weight's view and a bias, and from then on uses them before their block."""
 
@@ -368,6 +395,20 @@ def test_weights_that_a_model_keeps_from_one_forward_follow_their_parameters(set
     for each in (model, reference):
         call_model(each, 9, 0)
     train_both(model, reference)
+
+
+@everywhere
+def test_writing_a_weight_that_was_kept_from_a_forward_is_a_clear_error(setup):
+    model, reference = wrap_with_reference(CachesItsWeights(), setup)
+    for each in (model, reference):
+        call_model(each, 9, 0)
+    with torch.no_grad():
+        model.cached[1].mul_(0.5)
+    with pytest.raises(RuntimeError, match="kept from a forward"):
+        call_model(model, 0, 0)
+    dist.barrier()
+    model.load_state_dict(reference.state_dict())
+    train_both(model, reference, steps=1)
 
 
 @pytest.mark.parametrize("write", ["in place", "through data", "by assigning data"])

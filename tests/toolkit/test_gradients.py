@@ -268,3 +268,12 @@ def test_statistics_of_a_large_gradient(dtype, odd_one):
     gradient[3, 4] = odd_one
     expected = eight_reductions(gradient.double())
     torch.testing.assert_close(describe(gradient), expected, rtol=1e-5, atol=1e-7, equal_nan=True)
+
+
+@pytest.mark.parametrize("scale", [1e-24, 1e20])
+def test_cosine_does_not_depend_on_scale(scale):
+    monitor = GradientMonitor((layer := nn.Linear(2, 1, bias=False)).named_parameters())
+    for name, inputs in ("a", [1.0, 0.0]), ("b", [3.0, 4.0]):
+        with monitor(name):
+            (layer(torch.tensor(inputs)) * scale).backward()
+    assert monitor.cosine("a", "b") == {"weight": pytest.approx(0.6)}

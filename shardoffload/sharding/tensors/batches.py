@@ -6,6 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from shardoffload.buckets import as_bytes
+
 BATCH_BYTES = 2**20
 
 T = TypeVar("T")
@@ -27,7 +29,7 @@ def in_batches(items: Iterable[T], nbytes: Callable[[T], int]) -> list[list[T]]:
 
 def broadcast_batch(broadcast: Callable[[Tensor], None], tensors: list[Tensor], sending: bool) -> None:
     """One broadcast for all of these contiguous tensors, which are on one device."""
-    parts = [tensor.view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
+    parts = [as_bytes(tensor) for tensor in tensors if tensor.numel()]
     if len(parts) == 1:
         broadcast(parts[0])
     elif parts and sending:

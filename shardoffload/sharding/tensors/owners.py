@@ -14,7 +14,7 @@ def transform_on_owners(
 ) -> None:
     """Sets each tensor in `hands[n]` to `transform` of it, as computed on the device of shard rank `n`."""
     tensors, mine = [tensor for hand in hands for tensor in hand], hands[ranks.shard_rank]
-    held = torch.cat([tensor.local() for tensor in tensors]).to(ranks.device)
+    held = torch.cat([tensor.local().to(ranks.device) for tensor in tensors])  # They may rest on different tiers.
     held_for_owner = [sum(len(tensor.span) for tensor in hand) for hand in hands]
     lengths = [[len(tensor.piece.split.span_on(rank)) for tensor in mine] for rank in range(ranks.shard_size)]
     owned_from_rank = list(map(sum, lengths))
