@@ -8,7 +8,13 @@ from matplotlib.figure import Figure
 
 from benchmarks.systems import SYSTEMS
 
-COLOURS = {"floor": "#b0b0b0", "ours": "#1f77b4", "offloading peer": "#d9822b", "peer": "#e8c39e"}
+COLOURS = {
+    "floor": "#b0b0b0",
+    "ours": "#1f77b4",
+    "offloading peer": "#d9822b",
+    "sharding peer": "#e8c39e",
+    "peer": "#e8c39e",
+}
 
 
 def draw(rows: list[dict]) -> Figure:
