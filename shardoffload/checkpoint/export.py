@@ -19,7 +19,7 @@ from shardoffload.checkpoint.task import Task
 from shardoffload.errors import CheckpointError
 from shardoffload.memory.host import return_freed_memory
 from shardoffload.sharding import ShardedModule
-from shardoffload.sharding.summon import copies_on_first_rank, gathering_batches
+from shardoffload.sharding.copies import copies_on_first_rank, gathering_batches
 
 MAX_FILE_BYTES = 5 * 10**9
 WEIGHTS = "model.safetensors"

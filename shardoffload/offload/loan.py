@@ -104,7 +104,7 @@ class Loan:
         return [slot for slot in self._slots if slot.holder.get(slot.key) is not slot.parameter]
 
     def written(self) -> list[int]:
-        """The positions of any weights that were."""
+        """The positions of any weights that were changed in place during the loan."""
         versions = map(torch_private.version, self.weights)
         return [at for at, (now, then) in enumerate(zip(versions, self._versions, strict=True)) if now != then]
 

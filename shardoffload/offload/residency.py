@@ -107,7 +107,7 @@ class Residency:
         self._parked.clear()
 
     def refresh_escaped(self) -> None:
-        """A model may have kept a weight, or a view of one, from an earlier pass. Those get today's values."""
+        """A model may have kept a weight, or a view of one, from an earlier pass. Those get the present values."""
         for storage, bucket in list(self._fetched.items()):
             with self._meter.waiting("gather"):
                 (arrival := self._source.fetch(bucket)).wait()

@@ -22,10 +22,11 @@ from shardoffload.offload import map_tensors, tensors_in
 from shardoffload.plan import ClassesOrNames, MemoryReport, Placement, automatic_groups, lay_out, master_dtype
 from shardoffload.sharding.agreement import require_same, require_shardable, together
 from shardoffload.sharding.build import shard_model
+from shardoffload.sharding.copies import copies_on_first_rank, gathering_batches
 from shardoffload.sharding.foreign import refuse_foreign_trainers
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.shards.clipping import clip
-from shardoffload.sharding.summon import copies_on_first_rank, gathering_batches, summoned
+from shardoffload.sharding.summon import summoned
 from shardoffload.sharding.tensors.tensor import ShardedTensor
 
 _COMPUTE_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -1,8 +1,8 @@
-"""Whole weights, to copy, or to read and edit for a while."""
+"""Whole weights for a while, to read or edit."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import compress, groupby
+from itertools import compress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,45 +14,12 @@ from xxhash import xxh3_128_intdigest
 
 from shardoffload import torch_private
 from shardoffload.buckets import as_bytes
+from shardoffload.sharding.copies import copies_on_every_rank, gathering_batches, shape_of
 from shardoffload.sharding.parameter import ShardedParameter
-from shardoffload.sharding.tensors.batches import broadcast_batch, in_batches
-from shardoffload.sharding.tensors.piece import gather
-
-Batch = list[ShardedParameter]
+from shardoffload.sharding.tensors.batches import broadcast_batch
 
 # Stand-ins that something still holds though their block has ended, by id.
 _dismissed: WeakValueDictionary[int, Any] = WeakValueDictionary()
-
-
-def gathering_batches(parameters: Iterable[ShardedParameter]) -> list[Batch]:
-    """Runs of neighbours that can be gathered together."""
-    runs = groupby(parameters, lambda each: (each.shard.ranks, each.shard.weights.master.device))
-    return [batch for _, run in runs for batch in in_batches(run, _master_bytes)]
-
-
-def copies_on_first_rank(batch: Batch) -> list[Tensor]:
-    """Call it on every rank. Rank 0 gets whole CPU tensors in their original dtypes, the others `[]`."""
-    pieces = [each.piece.load().to(each.shard.layout.dtype) for each in batch]  # Casting first sends fewer bytes.
-    return _shaped(batch, gather([each.piece.split for each in batch], pieces, everywhere=False))
-
-
-def _copies(batch: Batch) -> list[Tensor]:
-    return _shaped(batch, gather([each.piece.split for each in batch], [each.piece.load() for each in batch]))
-
-
-def _shaped(batch: Batch, flats: list[Tensor]) -> list[Tensor]:
-    return [flat.cpu().view(_shape(each)) for each, flat in zip(batch, flats, strict=False)]
-
-
-# These ask the layout, because each question to a parameter itself is dispatched through Python.
-
-
-def _shape(parameter: ShardedParameter) -> tuple[int, ...]:
-    return parameter.shard.layout.members[parameter.position].shape
-
-
-def _master_bytes(parameter: ShardedParameter) -> int:
-    return parameter.piece.split.numel * parameter.shard.weights.master.dtype.itemsize
 
 
 def sharded_slots(module: nn.Module) -> list[tuple[dict[str, Any], str, ShardedParameter]]:
@@ -73,7 +40,7 @@ def summoned(module: nn.Module) -> Iterator[None]:
     stand_ins: dict[ShardedParameter, nn.Parameter] = {}
     with torch.inference_mode(False):
         for batch in gathering_batches(at_first):
-            for parameter, values in zip(batch, _copies(batch), strict=True):
+            for parameter, values in zip(batch, copies_on_every_rank(batch), strict=True):
                 stand_ins[parameter] = nn.Parameter(values, at_first[parameter][1])
     digests = {each: _digest(stand_in) for each, stand_in in stand_ins.items() if each.shard.ranks.rank == 0}
     try:
@@ -112,7 +79,7 @@ def _write_back(stand_ins: dict[ShardedParameter, nn.Parameter], digests: dict[S
     if not stand_ins:
         return
     ranks = next(iter(stand_ins)).shard.ranks
-    reshaped = [old.piece.split.name for old, new in stand_ins.items() if new is None or new.shape != _shape(old)]
+    reshaped = [old.piece.split.name for old, new in stand_ins.items() if new is None or new.shape != shape_of(old)]
     if reshaped := ranks.meet("leave summon_full_params()", reshaped, lambda mine, theirs: mine or theirs):
         raise RuntimeError(f"'{reshaped[0]}' changed shape, so no edit was kept. Resize a model before wrapping it.")
 
