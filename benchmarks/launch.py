@@ -18,6 +18,8 @@ OUTCOME_FILE = "outcome.pickle"
 REPOSITORY = Path(__file__).resolve().parent.parent
 POLL_SECONDS = 0.2
 MEMORY_RESERVE_BYTES = 2**30
+# Systems that share a process share malloc, so this keeps ours from changing its settings for the others.
+_SHARED_ALLOCATOR = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "")}
 
 
 def launch(jobs: list[Job], timeout_seconds: float, verbose: bool = False) -> list[Outcome]:
@@ -37,7 +39,7 @@ def _launch_together(jobs: list[Job], timeout_seconds: float, verbose: bool) -> 
         process = subprocess.Popen(
             [*torchrun, f"--nproc-per-node={jobs[0].case.ranks}", "-m", "benchmarks.worker", name],
             cwd=REPOSITORY,
-            env=_environment(jobs[0]),
+            env=_environment(jobs[0]) | (_SHARED_ALLOCATOR if len(jobs) > 1 else {}),
             stdout=output,
             stderr=output,
         )

@@ -8,9 +8,11 @@ from pathlib import Path
 import psutil
 import torch
 
+from shardoffload.memory import linux
 from shardoffload.memory.linux import libc
 
 HEADROOM = 0.1  # of what is available, left to activations, data loaders and the system
+_MOST_KEPT_BYTES = 2**30
 _CGROUP = Path("/sys/fs/cgroup")
 # Each cgroup version's limit, its statistics, and those of them that cannot be reclaimed.
 _CGROUP_MEMORY = [
@@ -89,3 +91,11 @@ def return_freed_memory() -> None:
     """glibc keeps what a model's original weights occupied unless it is asked to give it back."""
     with suppress(AttributeError):
         libc.malloc_trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc gives a CPU's activations back after each step, and the next one pays for fresh pages."""
+    tuned_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if not tuned_by_user and hasattr(libc, "mallopt"):
+        libc.mallopt(linux.M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)
+        libc.mallopt(linux.M_MMAP_THRESHOLD, 2**25)  # where it would have risen to by itself, but for that call

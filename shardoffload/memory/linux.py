@@ -7,6 +7,7 @@ from contextlib import suppress
 libc = ctypes.CDLL(None)  # Unlike `mmap`'s methods, its calls let go of the interpreter's lock.
 
 MADV_WIPEONFORK, MADV_POPULATE_READ = 18, 22
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # mallopt's settings
 MAP_NORESERVE = 0x4000
 FALLOC_FL_ZERO_RANGE = 16
 START_WRITING, FINISH_WRITING = 2, 7  # sync_file_range's flags

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardoffload.comm import GlooMailboxes, Ranks, SharedMailboxes, map_shared
 from shardoffload.memory import Device, Slab, Tiers
-from shardoffload.memory.host import HEADROOM, available_memory, return_freed_memory, staying_on
+from shardoffload.memory.host import HEADROOM, available_memory, keep_freed_memory, return_freed_memory, staying_on
 from shardoffload.memory.pages import pinned, tensor_over
 from shardoffload.meter import Meter
 from shardoffload.offload import Engine, SavedTensorOffloadContext
@@ -76,6 +76,7 @@ def shard_model(
     _distribute_buffers(module, ranks, device)
     if not device.accelerator:
         defer_large_gradients(module)
+        keep_freed_memory()
     readiness = Readiness(module, shards)
     engine.attach(module, readiness.check)
     return_freed_memory()

@@ -1,9 +1,11 @@
 """A long run holds no more at its end than after its start, and a deleted model holds nothing."""
 
 import gc
+import os
 import threading
 import time
 import weakref
+from unittest import mock
 
 import psutil
 import pytest
@@ -11,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import shardoffload
+from shardoffload.memory import host
 from tests.ranks import run_on_ranks
 from tests.reference import SETUPS, TinyModel, call_model, wrap_with_reference
 
@@ -75,3 +78,22 @@ def builds_and_deletes(setup):
 @pytest.mark.parametrize("setup", SETUPS)
 def test_a_deleted_model_lets_go_of_everything(setup):
     run_on_ranks(2, builds_and_deletes, setup)
+
+
+def keeps_freed_memory(setup, environment, expected):
+    with mock.patch.dict(os.environ, environment), mock.patch.object(host, "libc", wraps=host.libc) as libc:
+        wrap_with_reference(TinyModel(), setup)
+    assert libc.mallopt.called == expected
+    if expected:
+        activations = [torch.ones(2**22) for _ in range(12)]
+        resident = psutil.Process().memory_info().rss
+        del activations
+        assert psutil.Process().memory_info().rss > resident - 2**24
+
+
+@pytest.mark.parametrize(
+    ("setup", "environment", "expected"),
+    [("shared-memory", {}, True), ("shared-memory", {"MALLOC_ARENA_MAX": "2"}, False), ("simulated", {}, False)],
+)
+def test_only_cpu_ranks_with_an_untuned_allocator_keep_freed_memory(setup, environment, expected):
+    run_on_ranks(1, keeps_freed_memory, setup, environment, expected)
