@@ -1,6 +1,7 @@
 """The reference that everything is compared with, and the small models and setups that tests share."""
 
 import copy
+import time
 
 import torch
 import torch.distributed as dist
@@ -109,3 +110,11 @@ def train_both(model, reference, loss_of=call_model, optimizer=sgd, reference_op
             each.step()
             each.zero_grad()
     assert_same_weights(model, reference)
+
+
+def assert_emptied(device):
+    """gloo's own thread may hold a finished collective's buffer for a moment."""
+    deadline = time.monotonic() + 5
+    while device.allocated and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert device.allocated == 0

@@ -60,6 +60,9 @@ class HostCopy:
     def in_place(self, bucket: int) -> bool:
         return not self._device.accelerator
 
+    def edition(self, bucket: int) -> object:
+        return object()  # Fused optimizers, and writes through `.data`, leave no trace.
+
     def stamps(self, bucket: int) -> Sequence[Tensor]:
         return self._parameters[bucket]
 

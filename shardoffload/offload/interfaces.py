@@ -33,6 +33,9 @@ class WeightSource(Protocol):
     def fetch(self, bucket: int) -> Arrival:
         """Starts bringing the weights. Unless they are in place, they get a storage of their own."""
 
+    def edition(self, bucket: int) -> object:
+        """Two are equal only if the weights were not written in between."""
+
     def stamps(self, bucket: int) -> Sequence[Tensor]:
         """For each member, a tensor whose version counter rises when the member is written."""
 

@@ -44,7 +44,8 @@ class Residency:
         self._successors: dict[Stop | None, Buckets] = {}
         self._stop: Stop | None = None
         self._current: Buckets = ()
-        self._fetched: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._fetched: weakref.WeakKeyDictionary[UntypedStorage, tuple[int, object]]  # bucket and edition
+        self._fetched = weakref.WeakKeyDictionary()
         self._parked: weakref.WeakSet[Parked] = weakref.WeakSet()
 
     def expect(self, module_names: Iterable[str]) -> None:
@@ -108,16 +109,18 @@ class Residency:
 
     def refresh_escaped(self) -> None:
         """A model may have kept a weight, or a view of one, from an earlier pass. Those get the present values."""
-        for storage, bucket in list(self._fetched.items()):
-            with self._meter.waiting("gather"):
-                (arrival := self._source.fetch(bucket)).wait()
-                storage.copy_(arrival.buffer.untyped_storage())
+        for storage, (bucket, edition) in list(self._fetched.items()):
+            if edition != (present := self._source.edition(bucket)):
+                with self._meter.waiting("gather"):
+                    (arrival := self._source.fetch(bucket)).wait()
+                    storage.copy_(arrival.buffer.untyped_storage())
+                self._fetched[storage] = bucket, present
 
     def _fetch(self, bucket: int) -> Arrival:
         if bucket not in self._arrivals:
             self._arrivals[bucket] = arrival = self._source.fetch(bucket)
             if not self._source.in_place(bucket):
-                self._fetched[arrival.buffer.untyped_storage()] = bucket
+                self._fetched[arrival.buffer.untyped_storage()] = bucket, self._source.edition(bucket)
         return self._arrivals[bucket]
 
     def _drop_all_but(self, keep: Collection[int]) -> None:

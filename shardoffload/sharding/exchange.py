@@ -34,6 +34,9 @@ class Exchange:
     def in_place(self, bucket: int) -> bool:
         return bucket in self._in_place
 
+    def edition(self, bucket: int) -> object:
+        return self._shards[bucket].weights.known_writes
+
     def stamps(self, bucket: int) -> Sequence[Tensor]:
         return self._shards[bucket].weights.stamps
 

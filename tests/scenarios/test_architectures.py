@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from shardoffload import ShardedOffloadModel
 from shardoffload.testing import SimulatedDevice
-from tests.reference import wrap_with_reference
+from tests.reference import assert_emptied, wrap_with_reference
 from tests.scenarios.architectures import loss_on, small_settings, text_for, train_alike
 from tests.scenarios.harness import everywhere, on_ranks
 
@@ -100,4 +100,4 @@ def test_generating_never_gathers_the_whole_model():
     with torch.inference_mode():
         model.generate(text_for(0, 0)["input_ids"], min_new_tokens=3, max_new_tokens=3)
     assert 0 < device.peak < sum(4 * each.numel() for each in model.parameters()) / 2
-    assert device.allocated == 0
+    assert_emptied(device)

@@ -8,6 +8,7 @@ import shardoffload
 from shardoffload.testing import SimulatedDevice
 from tests.reference import (
     TinyModel,
+    assert_emptied,
     assert_same_gradients,
     assert_same_weights,
     backward_on_both,
@@ -63,7 +64,7 @@ def test_a_frozen_blocks_weights_leave_the_device():
     model = shardoffload.ShardedOffloadModel(module, device=device)
     for step in range(2):
         call_model(model, step, dist.get_rank()).backward()
-        assert device.allocated == 0
+        assert_emptied(device)
     assert device.peak < 6 * 4 * max(bucket.size for bucket in model.layout.buckets)
 
 

@@ -13,6 +13,7 @@ from shardoffload import ShardedOffloadModel
 from shardoffload.testing import SimulatedDevice
 from tests.reference import (
     TinyModel,
+    assert_emptied,
     assert_same_gradients,
     assert_same_weights,
     backward_on_both,
@@ -159,7 +160,8 @@ def test_an_abandoned_forward_holds_no_device_memory():
     model = ShardedOffloadModel(TinyModel(), device=(device := SimulatedDevice()))
     gc.collect()
     call_model(model, 0, 0)
-    assert device.peak > 0 and device.allocated == 0
+    assert device.peak > 0
+    assert_emptied(device)
 
 
 @everywhere

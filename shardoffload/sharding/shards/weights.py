@@ -27,7 +27,7 @@ class WeightShard(Home):
         self.tier = resting.tier  # the master's
         self.shared = shared  # the whole weights, of which `resting` is a part, if all ranks map them
         self.stamps = [torch.empty(0, device="cpu") for _ in layout.members]
-        self._known_writes = 0  # the sum of the stamps' versions, unless a lent tensor was written
+        self.known_writes = 0  # the sum of the stamps' versions, unless a lent tensor was written
         self.unfilled: set[int] = set()  # positions that were built on the meta device, and not yet loaded
         self.update: Future | None = None
         self.last_read = Event()
@@ -51,8 +51,8 @@ class WeightShard(Home):
 
     def count_stray_writes(self) -> int:
         """Those that went past `begin_write`, since this was last asked."""
-        known, self._known_writes = self._known_writes, sum(map(torch_private.version, self.stamps))
-        return self._known_writes - known
+        known, self.known_writes = self.known_writes, sum(map(torch_private.version, self.stamps))
+        return self.known_writes - known
 
     def publish(self) -> None:
         """Recasts what was written to the master."""
@@ -73,7 +73,7 @@ class WeightShard(Home):
         if self._sequencer.phases:
             raise RuntimeError(f"A weight beside '{self._layout.members[0].name}' {WRITTEN_IN_A_PASS}")
         torch.autograd.graph.increment_version(stamps)
-        self._known_writes += len(stamps)
+        self.known_writes += len(stamps)
 
     def load(self, split: Split, writing: bool) -> Tensor:
         if writing:
