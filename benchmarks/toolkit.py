@@ -21,20 +21,20 @@ from shardoffload import (
     GradientOffloadHookContext,
     ModelOffloadHookContext,
 )
-from shardoffload.memory import Device, Lane
+from shardoffload.memory import Device, Stream
 from shardoffload.memory.linux import libc
 
 PARAMETER_STEPS = 30_000
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
-class CopyingDevice(Device, Lane):
+class CopyingDevice(Device, Stream):
     """Takes a GPU's code path, but copies on the calling thread, so that the copies can be timed and subtracted."""
 
     accelerator = True
     seconds = 0.0
 
-    def lane(self) -> Lane:
+    def new_stream(self) -> Stream:
         return self
 
     def copy(self, destination: Tensor, source: Tensor) -> None:

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from shardoffload.memory import Device, Event, Lane
+from shardoffload.memory import Device, Event, Stream
 from shardoffload.memory.pages import anonymous_pages, tensor_over
 
 _NAN_IN_EVERY_FLOAT_DTYPE = 0xFF
@@ -54,8 +54,8 @@ class SimulatedDevice(Device):
         buffer.view(torch.uint8).fill_(_NAN_IN_EVERY_FLOAT_DTYPE)
         return buffer
 
-    def lane(self) -> Lane:
-        return _SimulatedLane(self._duration)
+    def new_stream(self) -> Stream:
+        return _SimulatedStream(self._duration)
 
     def _count(self, nbytes: int) -> None:
         with self._lock:
@@ -74,10 +74,10 @@ class _SimulatedEvent(Event):
         self._reached.result()
 
 
-class _SimulatedLane(Lane):
+class _SimulatedStream(Stream):
     def __init__(self, duration: Callable[[int], float]) -> None:
         self._duration = duration
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="shardoffload-simulated-lane")
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="shardoffload-simulated-stream")
         self._copies: list[Future] = []
 
     def copy(self, destination: Tensor, source: Tensor) -> None:
@@ -90,9 +90,9 @@ class _SimulatedLane(Lane):
         self._copies.append(self._thread.submit(late_copy))
 
     def run(self, work: Callable[[], object]) -> None:
-        self.mark().synchronize()
+        self.record_event().synchronize()
         work()
 
-    def mark(self) -> Event:
+    def record_event(self) -> Event:
         copies, self._copies = self._copies, []
         return _SimulatedEvent(self._thread.submit(lambda: [copy.result() for copy in copies]))

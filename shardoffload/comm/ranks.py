@@ -128,7 +128,7 @@ class Ranks:
             self._carry(as_bytes(tensor), lambda part: dist.broadcast(part, group=group, group_src=source))
 
     def _carry(self, flat: Tensor, collective: Callable[[Tensor], object], through_device: bool = False) -> None:
-        if flat.is_cuda or (self._carries_host_tensors and not through_device):
+        if not flat.is_cpu or (self._carries_host_tensors and not through_device):
             collective(flat)
             return
         for part in flat.split(_STAGING_ELEMENTS):

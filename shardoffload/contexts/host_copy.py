@@ -50,7 +50,7 @@ class HostCopy:
     def __init__(self, model: nn.Module, layout: Layout, device: Device, log_moves: bool) -> None:
         self._layout, self._device, self._log_moves = layout, device, log_moves
         self._parameters = [[model.get_parameter(member.name) for member in each.members] for each in layout.buckets]
-        self._uploads, self._downloads = device.lane(), Downloads(device, depth=1)
+        self._uploads, self._downloads = device.new_stream(), Downloads(device, depth=1)
         self._last_download: list[list[Event]] = [[] for _ in layout.buckets]
         self._early_anchors: dict[int, Sequence[Tensor]] = {}
         self.module_name = ""
@@ -72,9 +72,9 @@ class HostCopy:
         if self.in_place(bucket):
             return Arrival(torch.empty(0), Event(), lambda: [parameter.detach() for parameter in parameters])
         resting, flat = self._resting(bucket), self._device.empty(layout.size, layout.dtype)
-        self._uploads.follow()
+        self._uploads.wait_for_compute()
         self._uploads.copy(flat, resting)
-        arrival = Arrival(flat, self._uploads.mark(), partial(self._views, bucket, flat))
+        arrival = Arrival(flat, self._uploads.record_event(), partial(self._views, bucket, flat))
         if not torch_private.in_backward():
             # Autograd runs the newest nodes first. Made at prefetch, before the preceding unit's nodes,
             # this one waits for its download only after that unit's backward has run beside it.
@@ -132,8 +132,8 @@ class HostCopy:
         """Once no copy is in flight, an optimizer may write the weights."""
         self._early_anchors.clear()
         self._downloads.let_go()
-        self._downloads.lane.mark().synchronize()
-        self._uploads.mark().synchronize()
+        self._downloads.stream.record_event().synchronize()
+        self._uploads.record_event().synchronize()
 
     def _report(self, what: str, bucket: int, destination: object) -> None:
         if self._log_moves:  # As a warning, it shows without any logging setup.

@@ -21,7 +21,7 @@ _MARGIN = 96  # three standard deviations of where the median falls in the sampl
 def norm(gradient: Tensor) -> Tensor | float:
     """The whole gradient's. A plain one's stays on its GPU, so that backward need not wait for it."""
     squares = sum_of_powers(_real_and_flat(gradient))
-    if squares.is_cuda and not isinstance(gradient, ShardedTensor):
+    if not squares.is_cpu and not isinstance(gradient, ShardedTensor):
         return squares.sqrt()
     return math.sqrt(sum_over_pieces(gradient, "norm", [float(squares)])[0])
 

@@ -1,4 +1,4 @@
-"""A CUDA GPU: lanes are side streams, and host memory is pinned at its exact size."""
+"""A CUDA GPU, with its streams and events."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardoffload.errors import MemoryBudgetError
-from shardoffload.memory.device import Device, Event, Lane
+from shardoffload.memory.device import Device, Event, Stream
 from shardoffload.memory.host import cores_near, link_bandwidth
-
-_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every context
+from shardoffload.memory.pinning import pin_for_cuda
 
 
 class CudaEvent(Event):
@@ -28,11 +26,11 @@ class CudaEvent(Event):
         self._event.synchronize()
 
 
-class CudaLane(Lane):
+class CudaStream(Stream):
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device, priority=-1)
 
-    def follow(self) -> None:
+    def wait_for_compute(self) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
 
     def copy(self, destination: Tensor, source: Tensor) -> None:
@@ -43,7 +41,7 @@ class CudaLane(Lane):
         with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
             work()
 
-    def mark(self) -> Event:
+    def record_event(self) -> Event:
         return CudaEvent(self._stream)
 
 
@@ -58,33 +56,15 @@ class CudaDevice(Device):
         others = [index for index in range(torch.cuda.device_count()) if index != device.index]
         # A rank that sees only its own GPU cannot tell, and leaves the choice of route to NCCL.
         self.peer_access = not others or any(torch.cuda.can_device_access_peer(device, i) for i in others)
-        self.pin = partial(_register, device=device) if pin_memory else None
+        self.pin = partial(pin_for_cuda, device=device) if pin_memory else None
         super().__init__()
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         with torch.inference_mode(False):
             return torch.empty(numel, dtype=dtype, device=self.torch_device)
 
-    def lane(self) -> Lane:
-        return CudaLane(self.torch_device)
+    def new_stream(self) -> Stream:
+        return CudaStream(self.torch_device)
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.torch_device).synchronize()
-
-
-def _register(pages: Tensor, device: torch.device) -> Callable[[], None]:
-    """torch's own pinned allocator rounds up to a power of two, which can double the memory."""
-    runtime = torch.cuda.cudart()
-    with torch.cuda.device(device):
-        if code := int(runtime.cudaHostRegister(pages.data_ptr(), pages.nbytes, _PORTABLE)):
-            raise MemoryBudgetError(
-                f"CUDA could not pin {pages.nbytes} bytes of host memory (error {code}). "
-                "Free some memory, or pass pin_memory=False."
-            )
-
-    def unregister() -> None:
-        with torch.cuda.device(device):  # On a thread that has chosen none, GPU 0 would get a context.
-            torch.cuda.synchronize()  # A copy may still be using the pages.
-            runtime.cudaHostUnregister(pages.data_ptr())
-
-    return unregister

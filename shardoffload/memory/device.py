@@ -1,10 +1,12 @@
 """The compute device, as the rest of the library sees it. These base classes are the CPU.
 
-Note [Lanes and events]
-Copies and collectives run on lanes, beside compute. A lane does not know what compute is doing until
-it is told to `follow`, and nobody knows what a lane has done until they wait for an event from `mark`.
-Device buffers belong to compute, so compute waits for a buffer's last event before dropping it.
-Host buffers are read, written or dropped only after `synchronize` on theirs.
+Note [Streams and events]
+Copies and collectives run on side streams, beside the current stream, which we call compute. Three rules order them:
+
+1. A side stream calls `wait_for_compute` before it touches a device buffer, even a fresh one. The allocator hands
+   out memory that compute's queued kernels may still be using.
+2. Compute calls `wait` on a buffer's last event before it uses the buffer, and before it drops it.
+3. The host calls `synchronize` on that event before it reads, writes or drops a host buffer.
 """
 
 import weakref
@@ -17,7 +19,7 @@ from shardoffload.memory.pages import Pin, Pool
 
 
 class Event:
-    """A point in a lane's work."""
+    """A point in a stream's work."""
 
     def wait(self) -> None:
         """Later compute happens after this point. The host need not stop."""
@@ -26,20 +28,20 @@ class Event:
         """The host stops until this point is reached."""
 
 
-class Lane:
+class Stream:
     """A queue of work that runs beside compute."""
 
-    def follow(self) -> None:
-        """Later work on this lane happens after the compute issued so far."""
+    def wait_for_compute(self) -> None:
+        """Later work on this stream happens after the compute issued so far."""
 
     def copy(self, destination: Tensor, source: Tensor) -> None:
         destination.copy_(source)
 
     def run(self, work: Callable[[], object]) -> None:
-        """Issues kernels or a collective on this lane, from the calling thread."""
+        """Issues kernels or a collective on this stream, from the calling thread."""
         work()
 
-    def mark(self) -> Event:
+    def record_event(self) -> Event:
         return Event()
 
 
@@ -68,8 +70,8 @@ class Device:
             weakref.finalize(buffer.untyped_storage(), self._count_buffer, -buffer.nbytes).atexit = False
         return buffer
 
-    def lane(self) -> Lane:
-        return Lane()
+    def new_stream(self) -> Stream:
+        return Stream()
 
     def synchronize(self) -> None:
         """The host stops until compute is idle."""

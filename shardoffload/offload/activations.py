@@ -60,7 +60,7 @@ class _HostCopy:
 
 
 class _Store:
-    """One device's saved tensors. A single lane orders all its copies, so the host never waits for one."""
+    """One device's saved tensors. A single stream orders all its copies, so the host never waits for one."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.downloads = device, Downloads(device, _AHEAD)
@@ -97,10 +97,10 @@ class _Store:
     def _bring(self, copy: _HostCopy) -> tuple[Tensor, Event]:
         if copy not in self._returned:
             self._drop(keep=_ON_DEVICE - 1)
-            lane, buffer = self.downloads.lane, self.device.empty(copy.values.numel(), copy.values.dtype)
-            lane.follow()
-            lane.copy(buffer, copy.values)
-            self._returned[copy] = buffer, lane.mark()
+            stream, buffer = self.downloads.stream, self.device.empty(copy.values.numel(), copy.values.dtype)
+            stream.wait_for_compute()
+            stream.copy(buffer, copy.values)
+            self._returned[copy] = buffer, stream.record_event()
         self._returned.move_to_end(copy)
         return self._returned[copy]
 

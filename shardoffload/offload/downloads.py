@@ -22,7 +22,7 @@ def shared_device(device: Device | DeviceLike) -> Device:
 
 
 def is_plain_on(device: Device, tensor: Tensor) -> bool:
-    """Whether the tensor is in the device's own memory, and a lane can copy it. A lane records no graph."""
+    """Whether the tensor is in the device's own memory, and a stream can copy it. A stream records no graph."""
     if not device.accelerator or type(tensor) is not Tensor or tensor.layout != torch.strided:
         return False
     return tensor.device == device.torch_device and not tensor.requires_grad and tensor.numel() > 0
@@ -35,18 +35,18 @@ def laid_out_like(tensor: Tensor, memory: Tensor, start: int = 0) -> Tensor:
 
 
 class Downloads:
-    """Holds the sources of the last `depth` downloads. See Note [Lanes and events]."""
+    """Holds the sources of the last `depth` downloads. See Note [Streams and events]."""
 
     def __init__(self, device: Device, depth: int) -> None:
-        self.lane = device.lane()
+        self.stream = device.new_stream()
         self._depth = depth
         self._leaving: deque[tuple[Sequence[Tensor], Event]] = deque()
 
     def start(self, destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> Event:
-        self.lane.follow()
+        self.stream.wait_for_compute()
         for destination, source in zip(destinations, sources, strict=True):
-            self.lane.copy(destination, source)
-        self._leaving.append((sources, copied := self.lane.mark()))
+            self.stream.copy(destination, source)
+        self._leaving.append((sources, copied := self.stream.record_event()))
         self.let_go(keep=self._depth)
         return copied
 

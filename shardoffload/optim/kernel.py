@@ -75,7 +75,7 @@ def _tiled(
     step: float,
     hyperparameters: Hyperparameters,
 ) -> None:
-    tile = _GPU_TILE if master.is_cuda else _CPU_TILE_PER_THREAD * torch.get_num_threads()
+    tile = _CPU_TILE_PER_THREAD * torch.get_num_threads() if master.is_cpu else _GPU_TILE
     as_it_is = scale == 1 and (gradient.dtype, gradient.device) == (master.dtype, master.device)
     scratch = None if as_it_is else master.new_empty(min(tile, len(master)))
     steps = [torch.full((), step, dtype=torch.float32, device=master.device)]

@@ -13,7 +13,7 @@ from shardoffload.plan.placement import Kind, Tier
 MAILBOX_BYTES = 2**22  # what CPU ranks exchange at a time: small enough to stay in cache
 DISK_STRETCH = 2**21  # elements of a shard on disk that are updated at a time
 RELAY_TILE_BYTES = 2**23  # of each tensor in an update that passes through the device
-RELAY_LANES, RELAY_TENSORS = 2, 6  # a gradient, a master, up to three moments, and the recast weights
+RELAY_STREAMS, RELAY_TENSORS = 2, 6  # a gradient, a master, up to three moments, and the recast weights
 
 Bytes = Counter[tuple[Tier, Kind]]
 

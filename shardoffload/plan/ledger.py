@@ -94,7 +94,7 @@ class _AcceleratorBuffers:
     def held(self) -> Bytes:
         held: Bytes = Counter({(tier, "buffers"): sizes.largest() for tier, sizes in self._widened.items()})
         held["cpu", "buffers"] += self.pool
-        held["device", "buffers"] += self._passes.peak() + costs.RELAY_LANES * costs.RELAY_TENSORS * self.relay_tile
+        held["device", "buffers"] += self._passes.peak() + costs.RELAY_STREAMS * costs.RELAY_TENSORS * self.relay_tile
         return held
 
 

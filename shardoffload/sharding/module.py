@@ -1,7 +1,6 @@
 """The module that users hold."""
 
 import inspect
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 
 from shardoffload.buckets import DeviceLike
 from shardoffload.comm import Ranks, join_default_group
-from shardoffload.memory import Device, open_device
+from shardoffload.memory import Device, open_ranks_device
 from shardoffload.memory.host import claim_fair_share_of_cores
 from shardoffload.meter import Meter, StepSummary
 from shardoffload.offload import map_tensors, tensors_in
@@ -52,7 +51,10 @@ class ShardedModule(nn.Module):
         super().__init__()
         if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
             raise ValueError(f"timeout={timeout!r} is not a positive timedelta, such as timedelta(minutes=10).")
-        self._device = _this_ranks_device(device, pin_memory)
+        self._device = open_ranks_device(device, pin_memory)
+        if self._device.accelerator:
+            # Autograd would run host nodes, such as a penalty's, beside the device's thread, and both would vote.
+            torch.autograd.set_multithreading_enabled(False)
         group = join_default_group(self.device, timeout) if process_group is None else process_group
         self.ranks = ranks = Ranks(group, self.device, timeout)
 
@@ -226,18 +228,6 @@ class ShardedModule(nn.Module):
 def original_name(key: str) -> str:
     """A key as it was before `torch.compile` or `checkpoint_wrapper` wrapped modules on its path."""
     return key.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
-
-
-def _this_ranks_device(device: Device | DeviceLike, pin_memory: bool) -> Device:
-    if device in (None, "cuda", torch.device("cuda")) and torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
-        device = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
-    opened = open_device(device, pin_memory)
-    if opened.torch_device.type == "cuda":
-        torch.cuda.set_device(opened.torch_device)
-    if opened.accelerator:
-        # Autograd would run host nodes, such as a penalty's, beside the device's thread, and both would vote.
-        torch.autograd.set_multithreading_enabled(False)
-    return opened
 
 
 def _require_valid(compute_dtype: Any, placement: Any, shard_size: Any, size: int) -> None:

@@ -50,18 +50,18 @@ class HostTransport(Transport):
 
 
 class DeviceTransport(Transport):
-    """For accelerators: copies and the process group's collectives, beside compute. See Note [Lanes and events]."""
+    """For accelerators: copies and the process group's collectives, beside compute. See Note [Streams and events]."""
 
     def __init__(self, ranks: Ranks, device: Device, meter: Meter) -> None:
         self._ranks, self._device, self._meter = ranks, device, meter
-        self._gather_lane, self._reduce_lane = device.lane(), device.lane()
+        self._gather_stream, self._reduce_stream = device.new_stream(), device.new_stream()
         self._reading_others = False
-        # Buffers that a lane may still be using.
+        # Buffers that a stream may still be using.
         self._staged: deque[tuple[Tensor, Event]] = deque()
         self._leaving: tuple[Tensor, Event] | None = None
 
     def gather(self, shard: Shard, flat: Tensor) -> Event:
-        weights, lane = shard.weights, self._gather_lane
+        weights, stream = shard.weights, self._gather_stream
         weights.wait()
         if weights.shared is not None:
             self._ranks.meet("finish updating a bucket")  # The other ranks' ranges are read too.
@@ -69,41 +69,41 @@ class DeviceTransport(Transport):
             self._bring(shard, weights.shared, flat)
         else:
             self._bring(shard, weights.resting.read(), self._ranks.own_shard(flat))
-            lane.run(partial(self._ranks.all_gather, flat))
-        return lane.mark()
+            stream.run(partial(self._ranks.all_gather, flat))
+        return stream.record_event()
 
     def _bring(self, shard: Shard, source: Tensor, target: Tensor) -> None:
-        lane = self._gather_lane
-        lane.follow()
+        stream = self._gather_stream
+        stream.wait_for_compute()
         if shard.placed.params == "device":
-            lane.copy(target, source)
+            stream.copy(target, source)
             return
         self._meter.traffic["to_device"] += target.nbytes
         # Only pinned memory in the compute dtype can be copied without stopping the host.
         if shard.placed.params == "cpu" and source.dtype == target.dtype:
-            lane.copy(target, source)
+            stream.copy(target, source)
         else:
             if len(self._staged) > 1:
                 self._staged.popleft()[1].synchronize()
             staged = self._device.host_pool.empty(len(target), target.dtype).copy_(source)
-            lane.copy(target, staged)
-            self._staged.append((staged, lane.mark()))
-        shard.weights.last_read = lane.mark()
+            stream.copy(target, staged)
+            self._staged.append((staged, stream.record_event()))
+        shard.weights.last_read = stream.record_event()
 
     def reduce(self, shard: Shard, gradients: GradBucket, used: set[int]) -> None:
-        layout, place, lane = shard.layout, shard.landing_place(), self._reduce_lane
+        layout, place, stream = shard.layout, shard.landing_place(), self._reduce_stream
         flat = self._device.empty(layout.size, layout.compute_dtype)
         gradients.pack(range(layout.size), flat, 1 / layout.shards)  # Dividing first keeps fp16 in range.
-        lane.follow()
-        lane.run(partial(self._ranks.reduce_scatter, flat))
-        landed = place.add_from_device(used, mean := self._ranks.own_shard(flat), lane, self._device)
+        stream.wait_for_compute()
+        stream.run(partial(self._ranks.reduce_scatter, flat))
+        landed = place.add_from_device(used, mean := self._ranks.own_shard(flat), stream, self._device)
         self._meter.traffic["to_host"] += mean.nbytes * (place.tier != "device")
         self.finish_reductions()  # the one before this
         self._leaving = flat, landed
 
     def finish_gathers(self) -> None:
         if self._reading_others:
-            self._gather_lane.mark().synchronize()
+            self._gather_stream.record_event().synchronize()
             self._reading_others = False
 
     def finish_reductions(self) -> None:

@@ -63,7 +63,7 @@ def builds_and_deletes(setup):
     def settled_handles():
         for _ in range(100):  # Worker threads notice in their own time that nobody holds them.
             gc.collect()
-            if not any("-host" in each.name or "-lane" in each.name for each in threading.enumerate()):
+            if not any("-host" in each.name or "-stream" in each.name for each in threading.enumerate()):
                 return holdings()[2:]
             time.sleep(0.05)
         raise AssertionError(threading.enumerate())

@@ -65,16 +65,16 @@ def test_host_buffers_are_pinned():
 
 
 @pytest.mark.gpu
-def test_a_lane_waits_for_compute_and_an_event_for_the_lane():
+def test_a_stream_waits_for_compute_and_an_event_for_the_stream():
     device = open_device("cuda")
-    lane, on_device, on_host = (
-        device.lane(),
+    stream, on_device, on_host = (
+        device.new_stream(),
         device.empty(1000, torch.float32),
         device.host_pool.empty(1000, torch.float32),
     )
     torch.cuda._sleep(10**8)
     on_device.fill_(7)
-    lane.follow()
-    lane.copy(on_host, on_device)
-    lane.mark().synchronize()
+    stream.wait_for_compute()
+    stream.copy(on_host, on_device)
+    stream.record_event().synchronize()
     assert (on_host == 7).all()

@@ -24,11 +24,11 @@ class CountingDevice(SimulatedDevice):
         super().__init__(delay=0.0005)
         self.copied = []
 
-    def lane(self):
-        lane = super().lane()
-        copy = lane.copy
-        lane.copy = lambda destination, source: (self.copied.append(source.nbytes), copy(destination, source))
-        return lane
+    def new_stream(self):
+        stream = super().new_stream()
+        copy = stream.copy
+        stream.copy = lambda destination, source: (self.copied.append(source.nbytes), copy(destination, source))
+        return stream
 
 
 def long_batch(step=0, rank=0):

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 import torch
 from torch import Tensor
 
-from shardoffload.memory import Device, Event, Lane, Slab
+from shardoffload.memory import Device, Event, Slab, Stream
 from shardoffload.plan import Tier, master_dtype
 from shardoffload.sharding.shards.backlog import Backlog
 from shardoffload.sharding.shards.weights import WeightShard
@@ -45,30 +45,30 @@ class GradientShard(Home):
         chunks = reduce(self._open(), accumulate)
         self._squares = torch.stack([sum_of_powers(chunk) for chunk in chunks]).sum()
 
-    def add_from_device(self, used: set[int], mean: Tensor, lane: Lane, device: Device) -> Event:
-        """Queues the copy of `mean` behind whatever is making it on `lane`."""
+    def add_from_device(self, used: set[int], mean: Tensor, stream: Stream, device: Device) -> Event:
+        """Queues the copy of `mean` behind whatever is making it on `stream`."""
         accumulate = self._begin_landing(used, mean.dtype)
         values, tier = self._open(), self._slab and self._slab.tier
-        lane.follow()
+        stream.wait_for_compute()
         if not accumulate:
-            lane.run(lambda: setattr(self, "_squares", sum_of_powers(mean)))
+            stream.run(lambda: setattr(self, "_squares", sum_of_powers(mean)))
         land = values.add_ if accumulate else values.copy_
         if tier == "device":
-            lane.run(lambda: land(mean))
+            stream.run(lambda: land(mean))
         elif tier == "cpu" and values.dtype == mean.dtype and not accumulate:
-            lane.copy(values, mean)
+            stream.copy(values, mean)
         else:
             self._backlog.catch_up()
             staged = [device.host_pool.empty(len(mean), mean.dtype)]
-            lane.copy(staged[0], mean)
-            copied = lane.mark()
+            stream.copy(staged[0], mean)
+            copied = stream.record_event()
 
             def land_when_copied() -> None:
                 copied.synchronize()
                 land(staged.pop())
 
             self.busy = self._backlog.submit(land_when_copied)
-        self._landed = lane.mark()
+        self._landed = stream.record_event()
         return self._landed
 
     def spoil(self) -> None:

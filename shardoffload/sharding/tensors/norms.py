@@ -14,7 +14,7 @@ _CPU_CHUNK = 2**18  # One fp32 sum over millions of elements is off in the third
 def sum_of_powers(flat: Tensor, power: float = 2) -> Tensor:
     """As a float64 scalar on the tensor's device, so that nobody has to wait for it yet."""
     dtype = torch.promote_types(flat.dtype, torch.float32)
-    if flat.is_cuda:
+    if not flat.is_cpu:
         return torch.linalg.vector_norm(flat, power, dtype=dtype).double() ** power
     chunks = (chunk.to(dtype) for chunk in flat.split(_CPU_CHUNK))
     sums = (chunk.dot(chunk) if power == 2 else chunk.abs().pow_(power).sum() for chunk in chunks)
