@@ -133,6 +133,10 @@ class GradBucket(Bucket):
     def all_checked_in(self) -> bool:
         return self.params_checked_in == len(self._slots)
 
+    @property
+    def nbytes_checked_in(self) -> int:
+        return sum(each.nbytes for each in self.checked_in.values() if not each.is_sparse)
+
     def reset_checked_in(self) -> None:
         self.params_checked_in = 0
         self.sent = False

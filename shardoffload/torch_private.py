@@ -1,7 +1,7 @@
 """What we need from torch that is private or differs between releases. Tests pin each item."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -39,8 +39,35 @@ def call_when_backward_ends(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def saved_tensor_hooks_are_active() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+def active_saved_tensor_hooks() -> tuple[Callable, Callable] | None:
+    """The innermost pair of pack and unpack hooks, which is the only one that autograd calls."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def hide_from_compiler(files: Iterable[str]) -> None:
+    """`torch.compile` breaks its graph at calls into these files, and runs them as they are written."""
+    from torch._dynamo import trace_rules  # Importing the compiler takes a second.
+
+    trace_rules.SKIP_DIRS.extend(files)
+    trace_rules._recompile_re()
+
+
+def wrap_backward(wrapper: Callable[..., Any]) -> None:
+    """Makes every `backward` and `autograd.grad` call `wrapper(run, *args, **kwargs)`, where `run` is the original."""
+    torch.autograd._engine_run_backward = partial(wrapper, torch.autograd._engine_run_backward)
+
+
+def wrap_function_apply(wrapper: Callable[..., Any]) -> None:
+    """Makes every `autograd.Function.apply` call `wrapper(function_class, *args, **kwargs)`.
+
+    This replaces what `Function.apply` finds through `super()`, so it also reaches an `apply` that was bound earlier.
+    """
+    torch.autograd.function._SingleLevelFunction.apply = classmethod(wrapper)  # type: ignore[attr-defined]
+
+
+def apply_function(function_class: Any, *args: Any, **kwargs: Any) -> Any:
+    """The original that `wrap_function_apply` replaces."""
+    return vars(torch._C._FunctionBase)["apply"](function_class, *args, **kwargs)
 
 
 def version(tensor: Tensor) -> int:

@@ -126,10 +126,12 @@ def _activation_memory(config: Any, layout: Layout, arguments: Namespace) -> int
     tokens, itemsize = arguments.batch_size * arguments.sequence_length, _DTYPES[arguments.dtype].itemsize
     saved = saved_bytes(config, tokens, itemsize, arguments.activation_checkpointing)
     logits = tokens * config.vocab_size * (itemsize + 12)  # In fp32: a copy, its log-softmax, and a gradient.
-    # Autograd makes a unit's gradients whole, and holds a tied weight's until its last use.
+    if arguments.device == "cuda":
+        return math.ceil((saved + logits) * _FRAGMENTATION) + _GPU_OVERHEAD
+    # On a CPU the plan leaves out autograd's whole gradients: a unit's, and a tied weight's until its last use.
     whole = [(each.tied, each.size * itemsize * each.trainable) for each in layout.buckets]
     gradients = max(size for _, size in whole) + sum(size for tied, size in whole if tied)
-    return math.ceil((saved + logits + gradients) * _FRAGMENTATION) + _GPU_OVERHEAD * (arguments.device == "cuda")
+    return math.ceil((saved + logits + gradients) * _FRAGMENTATION)
 
 
 def _memory_table(plan: MemoryPlan, placement: Placement) -> str:

@@ -6,6 +6,7 @@ Here each rank posts every peer just that peer's part, a cache-sized chunk at a 
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -51,6 +52,10 @@ class Mailboxes(ABC):
             yield chunk
 
     @abstractmethod
+    def reducing(self) -> AbstractContextManager[None]:
+        """Goes around a whole reduction, and says what becomes of the job if that is cut short."""
+
+    @abstractmethod
     def _boxes(self) -> tuple[list[Tensor], list[Tensor]]:
         """An outbox and an inbox for each peer, for the next delivery."""
 
@@ -72,6 +77,9 @@ class GlooMailboxes(Mailboxes):
         super().__init__(ranks, box_bytes)
         boxes = torch.empty(2, len(self._peers), box_bytes, dtype=torch.uint8, device="cpu")
         self._outboxes, self._inboxes = map(list, boxes)
+
+    def reducing(self) -> AbstractContextManager[None]:
+        return self._ranks.sequencer.past_the_vote("reduce gradients")
 
     def _boxes(self) -> tuple[list[Tensor], list[Tensor]]:
         return self._outboxes, self._inboxes
@@ -97,6 +105,9 @@ class SharedMailboxes(Mailboxes):
     @staticmethod
     def bytes_needed(shard_size: int, box_bytes: int) -> int:
         return 2 * shard_size * (shard_size - 1) * box_bytes
+
+    def reducing(self) -> AbstractContextManager[None]:
+        return nullcontext()  # Each delivery is a meeting, so the others hear of a failure before they go on.
 
     def _boxes(self) -> tuple[list[Tensor], list[Tensor]]:
         return self._sets[0]

@@ -13,6 +13,11 @@ it asked or not, and votes again. A meeting ends when it is all that anyone asks
 Requests belong to a *region*, such as a forward or a backward, which ranks enter and leave by meeting.
 Between regions weights may be changing, so a rank there serves nobody, and disagreement is an error.
 A write changes only the writer's shard, so the next meeting checks that all ranks made the same ones.
+
+Note [Voting is a promise]
+A rank that skipped a collective after voting for it would pair each later collective with the wrong one. So a rank
+does all that can fail, such as allocating, before it votes. One that only serves another's request could not prepare
+in advance, so then all ranks vote once more, when they are ready. If a collective fails all the same, the job ends.
 """
 
 import threading
@@ -33,6 +38,7 @@ from shardoffload.errors import RankError
 
 Ballot = dict[str, Any]
 Combine = Callable[[Any, Any], Any]
+Vote = Callable[[], int]  # Returns when all ranks are ready for an exchange, with the union of their masks.
 
 
 class Participant(Protocol):
@@ -41,8 +47,8 @@ class Participant(Protocol):
     def before_region(self) -> None:
         """Makes this rank's shards fit to be read by the others."""
 
-    def serve(self, action: str, bucket: int, mask: int) -> None:
-        """Takes part in an exchange that only other ranks asked for."""
+    def serve(self, action: str, bucket: int, vote: Vote) -> None:
+        """Takes part in an exchange that only other ranks asked for. It calls `vote` once it has prepared."""
 
     def before_leaving(self) -> None:
         """Finishes reading the other ranks' shards."""
@@ -94,11 +100,25 @@ class Sequencer:
         """Returns when it is this exchange's turn, with the union of the masks of all who asked for it."""
         # The rank that is furthest behind goes first, so that the others' next requests can coincide.
         order = -bucket if self.phases[-1] == "backward" else bucket
-        ballot: Ballot = {"request": [order, action, bucket, participant], "mask": hex(mask), "by": self.rank}
+        request = [order, action, bucket, participant]
+        ballot: Ballot = {"request": request, "mask": hex(mask), "by": self.rank, "votes": 1}
         purpose = f"{action} a bucket in {self.phases[-1]}"
-        while (outcome := self._vote(ballot, purpose, max))["request"] != ballot["request"]:
+        while (outcome := self._vote(ballot, purpose, max))["request"] != request:
             self._serve(outcome)
-        return int(outcome["mask"], 16)
+        return self._wait_until_all_are_ready(outcome)
+
+    @contextmanager
+    def past_the_vote(self, purpose: str) -> Iterator[None]:
+        """Ends the job if the block raises, since the other ranks have gone ahead. See Note [Voting is a promise]."""
+        try:
+            yield
+        except BaseException as error:
+            if self._tree:
+                self._tree.watchdog.fail(
+                    f"Rank {self.rank} raised {error!r} after all ranks had agreed to {purpose}, so they cannot go "
+                    "on together. Resume from a checkpoint."
+                )
+            raise
 
     def enter(self, phase: str) -> None:
         if not self.phases:
@@ -173,7 +193,14 @@ class Sequencer:
 
     def _serve(self, outcome: Ballot) -> None:
         _, action, bucket, participant = outcome["request"]
-        self._participants[participant].serve(action, bucket, int(outcome["mask"], 16))
+        self._participants[participant].serve(action, bucket, partial(self._wait_until_all_are_ready, outcome))
+
+    def _wait_until_all_are_ready(self, outcome: Ballot) -> int:
+        """Waits for the ranks that did not ask for the winning request to prepare. Returns the request's mask."""
+        if outcome["votes"] < self.size:
+            purpose = f"start to {outcome['request'][1]} a bucket"
+            self._vote({"meetings": {purpose: self.rank}, "value": 0, "serving": False}, purpose, max)
+        return int(outcome["mask"], 16)
 
     def _position(self) -> str:
         if not (phases := self.phases[:]):
@@ -189,8 +216,9 @@ def _merge(combine: Combine, mine: Ballot, theirs: Ballot) -> Ballot:
         if mine["request"] == theirs["request"]:
             # In hexadecimal, because Python refuses to write very long decimal numbers.
             merged["mask"] = hex(int(mine["mask"], 16) | int(theirs["mask"], 16))
+            merged["votes"] = mine["votes"] + theirs["votes"]
         elif theirs["request"] < mine["request"]:
-            merged |= {key: theirs[key] for key in ("request", "mask", "by")}
+            merged |= {key: theirs[key] for key in ("request", "mask", "by", "votes")}
     if "meetings" in mine and "meetings" in theirs:
         merged["meetings"] = theirs["meetings"] | mine["meetings"]
         merged["serving"] &= theirs["serving"]

@@ -47,6 +47,9 @@ class _Land(torch.autograd.Function):
 class HostCopy:
     """Parameters stay ordinary ones, and autograd itself accumulates their gradients and calls their hooks."""
 
+    can_wait = False
+    worth_sending = 0
+
     def __init__(self, model: nn.Module, layout: Layout, device: Device, log_moves: bool) -> None:
         self._layout, self._device, self._log_moves = layout, device, log_moves
         self._parameters = [[model.get_parameter(member.name) for member in each.members] for each in layout.buckets]

@@ -17,8 +17,7 @@ def in_place_of(gradient: Tensor, values: Tensor) -> Tensor:
     """A gradient like this one, whose local values are `values`."""
     if not isinstance(gradient, ShardedTensor):
         return values
-    home = Private(values, gradient.piece.home.tier if values.device == gradient.device else "cpu")
-    return ShardedTensor.over(Piece(gradient.piece.split, home), values.dtype, values.device)
+    return ShardedTensor.over(Piece(gradient.piece.split, Private.beside(gradient.piece, values)), values.dtype)
 
 
 def sum_over_pieces(gradient: Tensor, purpose: str, parts: list[float]) -> list[float]:

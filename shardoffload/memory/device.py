@@ -10,7 +10,8 @@ Copies and collectives run on side streams, beside the current stream, which we 
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -69,6 +70,15 @@ class Device:
             self._count_buffer(buffer.nbytes)
             weakref.finalize(buffer.untyped_storage(), self._count_buffer, -buffer.nbytes).atexit = False
         return buffer
+
+    @contextmanager
+    def counting(self, nbytes: int) -> Iterator[None]:
+        """Counts tensors that autograd has allocated as passing buffers, for as long as the library holds them."""
+        self._count_buffer(nbytes)
+        try:
+            yield
+        finally:
+            self._count_buffer(-nbytes)
 
     def new_stream(self) -> Stream:
         return Stream()

@@ -1,11 +1,13 @@
 """The hooks that lend each unit its weights, and hand its gradients on.
 
-    forward    unit starts ─▶ fetch ─▶ lend plain tensors ─▶ prefetch the next unit ─▶ drop the last
-    backward   autograd needs a saved weight ─▶ fetch again        (Note [Saved weights])
+    forward    unit starts ─▶ drop the last ─▶ fetch ─▶ prefetch the next unit ─▶ lend plain tensors
+    backward   autograd needs a saved weight ─▶ drop, fetch and prefetch again    (Note [Saved weights])
+               a checkpoint recomputes a unit ─▶ the same, and lend
                all of a bucket's gradients are done ─▶ GradBucket ─▶ sink
 
-Nothing depends on the order in which units run. A weight that is read where no hook announced it is
-fetched by `borrow`, and the order of the last pass only guides prefetching.
+Nothing depends on the order in which units run: the order of the last pass only guides prefetching. Nor does a
+unit have to be called. Reading one of its weights announces it just as well, which is how the engine follows a
+fused loss that takes the head's weight, or a block that recomputes inside its own `forward`.
 
 Note [No way back to the model]
 Autograd's graphs hold the engine, and modules may hold graphs, as one that stores its last loss does. The
@@ -20,19 +22,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shardoffload import torch_private
 from shardoffload.buckets import GradBucket
+from shardoffload.compiler import keep_compiler_out
 from shardoffload.meter import Meter
 from shardoffload.offload.backward import however_backward_ends
 from shardoffload.offload.interfaces import GradientSink, Passes, WeightSource
+from shardoffload.offload.later_loans import follow_later_loans
 from shardoffload.offload.loan import WRITTEN_IN_A_PASS, Loan, Slot, reclaim, slots_of
 from shardoffload.offload.nested import tensors_in
-from shardoffload.offload.residency import Residency
-from shardoffload.offload.saved import SavedTensorHooks, mark_as_lent
+from shardoffload.offload.residency import Buckets, Phase, Residency
+from shardoffload.offload.saved import SavedTensorHooks, hooks_that_drop_weights, mark_as_lent
+from shardoffload.offload.unsent import UnsentGradients
 from shardoffload.plan import Layout
 
 
@@ -41,11 +45,19 @@ class _Call:
     """A call in progress."""
 
     module: nn.Module | None
-    buckets: tuple[int, ...]
+    buckets: Buckets
     handling: BaseException | None  # what the caller was already handling, which is no failure of this call
+    saved_tensor_hooks: SavedTensorHooks | None = None  # those that were entered for this call
 
 
 class Engine:
+    """Follows a model through forward and backward, and has each unit's weights in its modules when they are needed.
+
+    It owns the loans, and says when a pass starts and ends. `Residency` owns the gathered buffers, and
+    `UnsentGradients` the whole gradients. Once a pass has ended, however it did, the modules hold their own
+    parameters again. `kept` and `resident` are buckets that stay on the device, as `Residency` explains.
+    """
+
     def __init__(
         self,
         model: nn.Module,
@@ -54,26 +66,27 @@ class Engine:
         sink: GradientSink,
         passes: Passes,
         meter: Meter,
-        kept: Collection[int] = (),  # `Residency` explains these two.
+        kept: Collection[int] = (),
         resident: Collection[int] = (),
         saved_tensor_hooks: SavedTensorHooks | None = None,
-        worth_sending: int = 0,  # elements. Smaller buckets of gradients wait for the next ones.
     ) -> None:
-        self._layout, self._meter = layout, meter
-        self._source, self._sink, self._passes = source, sink, passes
-        self._worth_sending = worth_sending
+        self._layout = layout
+        self._source = source
+        self._sink = sink
+        self._passes = passes
+        self._meter = meter
         self._slots = [slots_of(model, bucket) for bucket in layout.buckets]
         self._residency = Residency(layout, source, meter, kept, resident)
         self._residency.expect(name for name, _ in model.named_modules())
-        nothing_to_drop = all(source.in_place(bucket.index) for bucket in layout.buckets)
-        self._saved_tensor_hooks = saved_tensor_hooks or (nullcontext() if nothing_to_drop else SavedTensorHooks())
+        self._unsent = UnsentGradients(layout, sink, passes)
+        self._drops_weights = not all(source.in_place(bucket.index) for bucket in layout.buckets)
+        self._saved_tensor_hooks = saved_tensor_hooks or (SavedTensorHooks() if self._drops_weights else nullcontext())
 
         self._calls: list[_Call] = []
         self._loans: dict[int, Loan] = {}
         self._taken_slots: list[Slot] = []  # by `torch.func.functional_call`, when their loans ended
         self._forward: ExitStack | None = None
         self._backward: Callable | None = None  # while one is open, stops listening for its end
-        self._unsent: dict[int, GradBucket] = {}
         self._handles: list[RemovableHandle] = []
         self._check: Callable[[], Callable[[], None] | None] = lambda: None
 
@@ -92,6 +105,8 @@ class Engine:
         `check` is a method that may refuse a forward by raising. See Note [No way back to the model].
         """
         self._check = weakref.WeakMethod(check)
+        keep_compiler_out()
+        follow_later_loans()
         before = torch_private.never_compile(partial(self._enter_module))
         after = torch_private.never_compile(partial(self._leave_module))
         paths = [unit.split(".") for unit in self._layout.units]
@@ -103,10 +118,10 @@ class Engine:
     def detach(self) -> None:
         while self._handles:
             self._handles.pop().remove()
-        self._calls.clear()  # An interrupt skips the modules' own hooks.
+        self._pop_calls(0)  # An interrupt skips the modules' own hooks.
         self._finish_call(None, "an interrupt")
         self._end_failed_backward()
-        self._residency.unpark(keep=False)
+        self._residency.unpark(keep=lambda _: False)
 
     @contextmanager
     def calling(self, outputs: list[Any]) -> Iterator[None]:
@@ -119,13 +134,17 @@ class Engine:
             failure = repr(error)
             raise
         finally:
-            del self._calls[depth:]  # An interrupt skips the modules' own hooks.
+            self._pop_calls(depth)  # An interrupt skips the modules' own hooks.
             self._finish_call(outputs, failure)
 
     def borrow(self, bucket: int, position: int) -> Tensor:
         """A weight that is read outside the call of its own unit."""
         if self._calls:
             self._begin_pass()
+        # A unit that reads another's weight is still at work, so nothing is dropped or prefetched for that.
+        inside_a_unit = not self._needed_by_calls().isdisjoint(self._residency.current)
+        if bucket not in self._loans and not inside_a_unit:
+            self._arrive_at(*self._residency.needed_with(bucket), _computing_phase())
         return self._lend(bucket).weights[position]
 
     def notice_backward(self) -> None:
@@ -136,31 +155,39 @@ class Engine:
     def gradients_of(self, bucket: int) -> GradBucket:
         """What will be sent when backward is done with the bucket's loan, or else when it ends."""
         self._begin_backward()
-        if bucket not in self._unsent:
-            layout = self._layout.buckets[bucket]
-            self._unsent[bucket] = GradBucket.from_layout(layout, torch.empty(0), destination=bucket)
-        return self._unsent[bucket]
+        return self._unsent.of(bucket)
 
     def deposit(self, bucket: int, position: int, gradient: Tensor) -> None:
-        """A gradient that reached a parameter by no loan. Those of one bucket tend to come together."""
-        for other in self._waiting_beside(bucket):
-            self._send(other)
-        self.gradients_of(bucket).check_in(position, gradient)
+        """Takes a gradient that reached a parameter by no loan."""
+        self._begin_backward()
+        self._unsent.deposit(bucket, position, gradient)
 
     # Forward, and its recomputation in backward
 
-    def _enter_module(self, name: str, buckets: tuple[int, ...], module: nn.Module, _: Any) -> None:
-        self._calls.append(_Call(module, buckets, sys.exception()))
+    def _enter_module(self, name: str, buckets: Buckets, module: nn.Module, _: Any) -> None:
+        call = _Call(module, buckets, sys.exception())
+        self._calls.append(call)
         self._begin_pass()
-        if buckets:
-            self._move_to(name, buckets)
-            for bucket in buckets:
-                self._lend(bucket)
+        if not buckets:
+            return
+        self._arrive_at(name, buckets, _computing_phase())
+        for bucket in buckets:
+            self._lend(bucket)
+        if self._drops_weights and (hooks := hooks_that_drop_weights()):
+            hooks.__enter__()
+            call.saved_tensor_hooks = hooks
 
     def _leave_module(self, module: nn.Module, _: Any, output: Any) -> None:
         if self._calls and self._calls[-1].module is module:
-            call, error = self._calls.pop(), sys.exception()
-            self._finish_call(output, None if error is call.handling else repr(error))
+            error = sys.exception()
+            failure = None if error is self._calls[-1].handling else repr(error)
+            self._pop_calls(len(self._calls) - 1)
+            self._finish_call(output, failure)
+
+    def _pop_calls(self, depth: int) -> None:
+        while len(self._calls) > depth:
+            if hooks := self._calls.pop().saved_tensor_hooks:
+                hooks.__exit__()
 
     def _begin_pass(self) -> None:
         if torch_private.in_backward():
@@ -172,10 +199,10 @@ class Engine:
             with self._meter.waiting("agree"):
                 self._passes.enter("forward")
             self._forward = ExitStack()
-            self._residency.unpark(keep=False)
+            self._residency.unpark(keep=self._residency.is_up_to_date)
             self._residency.refresh_escaped()
-            # Hooks that are already set, such as a checkpoint's, must go on seeing every saved tensor.
-            if not torch_private.saved_tensor_hooks_are_active():
+            # Hooks that are already set, such as a checkpoint's, must go on seeing what they will see in backward.
+            if not torch_private.active_saved_tensor_hooks():
                 self._forward.enter_context(self._saved_tensor_hooks)
 
     def _finish_call(self, output: Any, failure: str | None) -> None:
@@ -195,8 +222,7 @@ class Engine:
             with ExitStack() as cleanup:
                 cleanup.callback(self._end_loans, needed)
                 cleanup.callback(self._residency.finish, needed)
-                for bucket in sorted(self._unsent, reverse=True):
-                    self._send(bucket)
+                self._unsent.send_all()
         except BaseException as error:
             self._passes.leave(repr(error))
             raise
@@ -210,8 +236,10 @@ class Engine:
             return
         with self._meter.waiting("agree"):
             self._passes.enter("backward")
-        self._residency.unpark(keep=True)
-        self._backward = however_backward_ends(self._end_backward, self._end_failed_backward)
+        self._residency.unpark(keep=lambda _: True)
+        # Backward may be called inside a forward, whose calls outlast it. Those of a recomputation do not.
+        outer_calls = len(self._calls) if self._forward else 0
+        self._backward = however_backward_ends(self._end_backward, partial(self._end_failed_backward, outer_calls))
 
     def _end_backward(self, failure: str | None = None) -> None:
         stop_listening, self._backward = self._backward, None
@@ -219,53 +247,43 @@ class Engine:
             stop_listening()
             self._end_pass(failure)
 
-    def _end_failed_backward(self) -> None:
-        self._unsent.clear()
+    def _end_failed_backward(self, outer_calls: int | None = None) -> None:
+        if outer_calls is not None:
+            # An interrupt leaves a recomputation's calls open. Autograd has already put the saved-tensor hooks back.
+            del self._calls[outer_calls:]
+        self._unsent.discard()
         self._end_backward("an exception")
 
     def _fetch_again(self, bucket: int) -> Tensor:
         self._begin_backward()
-        self._move_to(*self._residency.needed_with(bucket))
+        self._arrive_at(*self._residency.needed_with(bucket), Phase.BACKWARD)
         return self._residency.take(bucket).buffer
 
-    def _receive(self, bucket: int, by_position: dict[int, Tensor]) -> dict[int, Tensor]:
-        if not by_position and bucket not in self._unsent:
-            return {}
-        waiting = self._waiting_beside(bucket)
-        must_wait = sum(self._layout.buckets[each].size for each in (*waiting, bucket)) < self._worth_sending
-        for position, gradient in by_position.items():  # It may be an activation's too, which a kernel overwrites.
-            self.gradients_of(bucket).check_in(position, gradient.clone() if must_wait else gradient)
-        if must_wait:
-            return {}
-        for other in waiting:
-            self._send(other)
-        return self._send(bucket)
-
-    def _waiting_beside(self, bucket: int) -> list[int]:
-        """Not those that hold only deferred gradients, whose loans backward has yet to reach."""
-        return [each for each, held in self._unsent.items() if each != bucket and held.checked_in]
-
-    def _send(self, bucket: int) -> dict[int, Tensor]:
-        self._passes.module_name = self._layout.buckets[bucket].units[0]
-        return self._sink.receive(bucket, self._unsent.pop(bucket))
+    def _receive(self, bucket: int, recomputed: bool, by_position: dict[int, Tensor]) -> dict[int, Tensor]:
+        if by_position:
+            self._begin_backward()
+        return self._unsent.receive(bucket, by_position, more_may_follow=recomputed)
 
     # Loans
 
-    def _move_to(self, unit: str, buckets: tuple[int, ...]) -> None:
+    def _arrive_at(self, unit: str, buckets: Buckets, phase: Phase) -> None:
+        """Lets go of what the pass has left behind, fetches this unit's weights, and prefetches the next one's."""
+        if phase is not Phase.FORWARD:
+            self._unsent.send_all_but(buckets)
         self._passes.module_name = unit
         if self._residency.is_a_move(buckets):
-            in_backward = torch_private.in_backward()
-            keep = self._residency.staying(in_backward).union(buckets, self._needed_by_calls())
+            keep = self._residency.staying(phase).union(buckets, self._needed_by_calls())
             self._end_loans(keep)
-            self._residency.move_to((unit, in_backward), buckets, keep)
+            self._residency.move_to((unit, phase), buckets, keep)
 
     def _lend(self, bucket: int) -> Loan:
         if bucket not in self._loans:
             arrival = self._residency.take(bucket)
             if not self._source.in_place(bucket):
                 mark_as_lent(arrival.buffer, partial(self._fetch_again, bucket))
-            stamps, anchors = self._source.stamps(bucket), self._sink.anchors(bucket)
-            receive = partial(self._receive, bucket)
+            stamps = self._source.stamps(bucket)
+            anchors = self._sink.anchors(bucket)
+            receive = partial(self._receive, bucket, torch_private.in_backward())
             self._loans[bucket] = Loan(arrival.views, stamps, anchors, self._slots[bucket], receive)
         return self._loans[bucket]
 
@@ -283,3 +301,7 @@ class Engine:
 
     def _needed_by_calls(self) -> set[int]:
         return {bucket for call in self._calls for bucket in call.buckets}
+
+
+def _computing_phase() -> Phase:
+    return Phase.RECOMPUTATION if torch_private.in_backward() else Phase.FORWARD

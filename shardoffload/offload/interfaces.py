@@ -12,12 +12,25 @@ from shardoffload.memory import Event
 
 
 class Arrival:
-    """A bucket's whole weights, on their way to the device."""
+    """A bucket's whole weights, on their way to the device.
 
-    def __init__(self, buffer: Tensor, event: Event, cut: Callable[[], list[Tensor]]) -> None:
+    `cut` makes the members' views. `arrange`, if given, puts the values in the order that those views expect.
+    """
+
+    def __init__(
+        self, buffer: Tensor, event: Event, cut: Callable[[], list[Tensor]], arrange: Callable[[], None] | None = None
+    ) -> None:
         self.buffer = buffer
-        self.wait = event.wait  # before using them, and before dropping them
+        self.event = event  # Compute waits for it before it drops the buffer, too.
         self._cut = cut
+        self._arrange = arrange
+
+    def make_ready(self) -> None:
+        """Compute that is issued after this may use the weights."""
+        self.event.wait()
+        if self._arrange:
+            self._arrange()
+            self._arrange = None
 
     @cached_property
     def views(self) -> list[Tensor]:
@@ -41,6 +54,9 @@ class WeightSource(Protocol):
 
 
 class GradientSink(Protocol):
+    can_wait: bool  # whether gradients may come later than autograd made them. If so, none may flow on.
+    worth_sending: int  # elements. Smaller buckets wait for the next ones.
+
     def anchors(self, bucket: int) -> Sequence[Tensor]:
         """For each member, the tensor that autograd should think its lent weights came from."""
 

@@ -53,10 +53,17 @@ class _Lent(nn.Parameter):
 class _Lend(torch.autograd.Function):
     """One node for a whole bucket, so backward calls once, when all of its gradients are done."""
 
+    takes_sharded_parameters = True
+
     @staticmethod
-    def forward(ctx: Any, receive: Receive, weights: dict[int, Tensor], *anchors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, receive: Receive, stamps: Sequence[Tensor], weights: dict[int, Tensor], *anchors: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.receive, ctx.positions, ctx.anchors = receive, list(weights), anchors
+        ctx.receive = receive
+        ctx.lent_stamps = stamps
+        ctx.positions = list(weights)
+        ctx.anchors = anchors
         return tuple(weights.values())
 
     @staticmethod
@@ -70,7 +77,13 @@ class _Lend(torch.autograd.Function):
                 if gradient is not None and _requires_grad(anchor) and torch_private.will_run_in_this_backward(node)
             }
         passed_on = ctx.receive(wanted)
-        return None, None, *map(passed_on.get, ctx.positions)
+        return None, None, None, *map(passed_on.get, ctx.positions)
+
+
+def member_behind(node: Any, output: int) -> int | None:
+    """If an autograd node's output is a lent weight, a number that is the same for all loans of that weight."""
+    stamps = getattr(node, "lent_stamps", None)
+    return None if stamps is None else id(stamps[node.positions[output]])
 
 
 class Loan:
@@ -86,7 +99,7 @@ class Loan:
         with torch.inference_mode(False), torch.enable_grad(), torch_private.without_torch_function():
             self.weights = list(map(torch_private.sharing_version, stamps, views))
             if trainable := {at: self.weights[at] for at, anchor in enumerate(anchors) if _requires_grad(anchor)}:
-                tracked = _Lend.apply(receive, trainable, *(anchors[at] for at in trainable))
+                tracked = _Lend.apply(receive, stamps, trainable, *(anchors[at] for at in trainable))
                 for at, weight in zip(trainable, tracked, strict=True):
                     self.weights[at] = weight
         self._slots, self._versions = slots, list(map(torch_private.version, self.weights))

@@ -2,7 +2,8 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from enum import Enum, auto
 from itertools import pairwise
 
 from torch import UntypedStorage
@@ -12,7 +13,17 @@ from shardoffload.offload.interfaces import Arrival, WeightSource
 from shardoffload.plan import Layout
 
 Buckets = tuple[int, ...]
-Stop = tuple[str, bool]  # a unit, and whether it is backward that has come to it
+
+
+class Phase(Enum):
+    """Why a pass has come to a unit."""
+
+    FORWARD = auto()
+    RECOMPUTATION = auto()  # A checkpoint runs the unit's forward again, inside backward.
+    BACKWARD = auto()  # Autograd needs a weight that the unit saved.
+
+
+Stop = tuple[str, Phase]  # a unit's name, and why the pass has come to it
 
 
 class Parked:
@@ -23,15 +34,18 @@ class Parked:
 
 
 class Residency:
-    """Buckets that are `kept` stay from their first use to the end of backward.
+    """Owns the gathered buffers. Besides those that stay, it holds the current unit's and the next one's.
 
-    So do `resident` ones, which also make no others leave when their unit starts.
+    Buckets that are `kept` stay from their first use to the end of backward. So do `resident` ones, which also
+    make no others leave when their unit starts.
     """
 
     def __init__(
         self, layout: Layout, source: WeightSource, meter: Meter, kept: Collection[int], resident: Collection[int]
     ) -> None:
-        self._layout, self._source, self._meter = layout, source, meter
+        self._layout = layout
+        self._source = source
+        self._meter = meter
         self._resident = {*resident, *filter(source.in_place, range(len(layout.buckets)))}
         self._kept = self._resident.union(kept)
         # One loan for all uses of a tied weight means one gradient, and one reduction.
@@ -43,46 +57,54 @@ class Residency:
         self._arrivals: dict[int, Arrival] = {}
         self._successors: dict[Stop | None, Buckets] = {}
         self._stop: Stop | None = None
-        self._current: Buckets = ()
+        self.current: Buckets = ()  # those of the unit that the pass last moved to
         self._fetched: weakref.WeakKeyDictionary[UntypedStorage, tuple[int, object]]  # bucket and edition
         self._fetched = weakref.WeakKeyDictionary()
         self._parked: weakref.WeakSet[Parked] = weakref.WeakSet()
 
     def expect(self, module_names: Iterable[str]) -> None:
         """Guesses that units run in this order, so that the first pass can prefetch too."""
-        forward: dict[Buckets, Stop] = {}
+        forward: dict[Buckets, str] = {}
         for name in module_names:
-            if self.is_a_move(buckets := self._layout.units.get(name, ())):
-                forward.setdefault(buckets, (name, False))
-        backward: dict[Buckets, Stop] = {}
-        for bucket in (self._layout.buckets[index] for buckets in reversed(forward) for index in buckets):
-            if bucket.read_in_backward and not bucket.tied and bucket.index not in self._resident:
-                unit, buckets = self.needed_with(bucket.index)
-                backward[buckets] = unit, True
-        for route in forward, backward:
-            self._successors.update((route[here], following) for here, following in pairwise(route))
+            buckets = self._layout.units.get(name, ())
+            if self.is_a_move(buckets):
+                forward.setdefault(buckets, name)
+        # A tied weight is listed at its first use. If it is also used last, as a head is, backward starts with it.
+        last = self._layout.units.get(self._layout.last_unit or "", ())
+        untied = [index for buckets in reversed(forward) for index in buckets if not self._layout.buckets[index].tied]
+        backward: dict[Buckets, str] = {}
+        for index in (*last, *untied):
+            if self._layout.buckets[index].read_in_backward and index not in self._resident:
+                unit, buckets = self.needed_with(index)
+                backward[buckets] = unit
+        for phase in Phase:
+            route = forward if phase is Phase.FORWARD else backward
+            for here, following in pairwise(route):
+                self._successors[route[here], phase] = following
 
     def needed_with(self, bucket: int) -> tuple[str, Buckets]:
-        """The unit that backward has come to when it asks for this bucket, and all that it will ask for there."""
+        """The unit that a pass has come to when it asks for this bucket, and all that it will ask for there."""
         units = self._layout.buckets[bucket].units
         return units[-1], self._neighbours[units]
 
     def take(self, bucket: int) -> Arrival:
         """The weights, ready for compute."""
         with self._meter.waiting("gather"):
-            (arrival := self._fetch(bucket)).wait()
+            arrival = self._fetch(bucket)
+            arrival.make_ready()
         return arrival
 
     def is_a_move(self, buckets: Buckets) -> bool:
-        return buckets != self._current and not self._resident.issuperset(buckets)
+        return buckets != self.current and not self._resident.issuperset(buckets)
 
-    def staying(self, in_backward: bool) -> set[int]:
-        return self._kept if in_backward else self._kept_in_forward
+    def staying(self, phase: Phase) -> set[int]:
+        return self._kept_in_forward if phase is Phase.FORWARD else self._kept
 
     def move_to(self, stop: Stop, buckets: Buckets, keep: Collection[int]) -> None:
         """Drops all but `keep`, then fetches this stop's buckets and prefetches its successor's."""
-        self._successors[self._stop] = self._current = buckets
+        self._successors[self._stop] = buckets
         self._stop = stop
+        self.current = buckets
         with self._meter.waiting("gather"):
             self._drop_all_but(keep)
             for bucket in (*buckets, *self._successors.get(stop, ())):
@@ -90,29 +112,39 @@ class Residency:
 
     def finish(self, keep: Collection[int]) -> None:
         self._successors.pop(self._stop, None)
-        self._stop, self._current = None, ()
+        self._stop = None
+        self.current = ()
         self._drop_all_but(keep)
 
     def park(self) -> Parked:
         """Sets aside what stays for backward, and the last unit's weights, which it needs first."""
-        wanted = self._kept_in_forward.union(self._current)
-        self._parked.add(parked := Parked({at: each for at, each in self._arrivals.items() if at in wanted}))
+        wanted = self._kept_in_forward.union(self.current)
+        parked = Parked({bucket: arrival for bucket, arrival in self._arrivals.items() if bucket in wanted})
+        self._parked.add(parked)
         return parked
 
-    def unpark(self, keep: bool) -> None:
-        """Backward keeps what was parked for it. Another forward needs the room, and may see new weights."""
+    def unpark(self, keep: Callable[[Arrival], bool]) -> None:
+        """Takes the parked weights from their graphs. Those that the new pass does not need go at its first move."""
         for parked in self._parked:
-            if keep:
-                self._arrivals = parked.arrivals | self._arrivals
+            for bucket, arrival in parked.arrivals.items():
+                if keep(arrival):
+                    self._arrivals.setdefault(bucket, arrival)
             parked.arrivals = {}
         self._parked.clear()
+
+    def is_up_to_date(self, arrival: Arrival) -> bool:
+        """Whether this is a gathered copy of weights that have not been written since."""
+        fetched = self._fetched.get(arrival.buffer.untyped_storage())
+        return fetched is not None and fetched[1] == self._source.edition(fetched[0])
 
     def refresh_escaped(self) -> None:
         """A model may have kept a weight, or a view of one, from an earlier pass. Those get the present values."""
         for storage, (bucket, edition) in list(self._fetched.items()):
-            if edition != (present := self._source.edition(bucket)):
+            present = self._source.edition(bucket)
+            if edition != present:
                 with self._meter.waiting("gather"):
-                    (arrival := self._source.fetch(bucket)).wait()
+                    arrival = self._source.fetch(bucket)
+                    arrival.make_ready()
                     storage.copy_(arrival.buffer.untyped_storage())
                 self._fetched[storage] = bucket, present
 
@@ -125,4 +157,4 @@ class Residency:
 
     def _drop_all_but(self, keep: Collection[int]) -> None:
         for bucket in [each for each in self._arrivals if each not in keep]:
-            self._arrivals.pop(bucket).wait()
+            self._arrivals.pop(bucket).event.wait()

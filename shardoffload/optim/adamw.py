@@ -14,6 +14,7 @@ from shardoffload.errors import NonFiniteGradientError
 from shardoffload.optim.kernel import Hyperparameters, adamw_update
 from shardoffload.plan.costs import DISK_STRETCH
 from shardoffload.sharding import Shard, ShardedParameter
+from shardoffload.sharding.agreement import together
 from shardoffload.sharding.shards.clipping import first_non_finite
 from shardoffload.sharding.shards.state import StateShard
 
@@ -50,9 +51,7 @@ class AdamW(torch.optim.AdamW):
             if not isinstance(parameter, ShardedParameter):
                 state[key] = state[key] if key in state else torch.zeros_like(parameter)
                 continue
-            if key not in (moments := self._moments[parameter.shard]):
-                moments[key] = StateShard(parameter.shard)
-            state[key] = moments[key].hold(parameter.position, state.get(key))
+            state[key] = self._moment(parameter.shard, key).hold(parameter.position, state.get(key))
         return state
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -68,8 +67,9 @@ class AdamW(torch.optim.AdamW):
                 elif parameter.position in parameter.shard.gradient.present:
                     members[parameter.shard][parameter.position] = hyperparameters
         with torch.no_grad():
+            self._allocate_moments(members)
             _require_finite(members)
-            # All state is allocated before anything changes. Updates go in the order that forward needs them.
+            # Updates go in the order that forward needs them.
             states = {
                 shard: {at: self.init_state(shard.parameters[at], members[shard][at].amsgrad) for at in members[shard]}
                 for shard in sorted(members, key=lambda shard: shard.layout.index)
@@ -86,6 +86,21 @@ class AdamW(torch.optim.AdamW):
                 parameter.shard.gradient.reset(parameter.position, set_to_none)
             elif parameter.grad is not None:
                 parameter.grad = None if set_to_none else parameter.grad.detach().zero_()
+
+    def _moment(self, shard: Shard, key: str) -> StateShard:
+        moments = self._moments[shard]
+        if key not in moments:
+            moments[key] = StateShard(shard)
+        return moments[key]
+
+    def _allocate_moments(self, members: dict[Shard, dict[int, Hyperparameters]]) -> None:
+        """If one rank has no memory for them, no rank may update, or their shards would be a step apart."""
+        for ranks in dict.fromkeys(shard.ranks for shard in members):
+            with together(ranks, "step the optimizer"):
+                for shard in (each for each in members if each.ranks is ranks):
+                    amsgrad = any(each.amsgrad for each in members[shard].values())
+                    for key in _MOMENTS[: 2 + amsgrad]:
+                        self._moment(shard, key)
 
     def _update_shard(self, shard: Shard, members: dict[int, Hyperparameters], states: dict[int, dict]) -> None:
         runs = _runs(shard, members, states)

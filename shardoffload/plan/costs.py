@@ -58,7 +58,8 @@ class BucketTiers:
         """Whether compute reads the weights where they rest."""
         whole = bucket.shards == 1 or self.shared(machine)
         at_hand = self.params == ("device" if machine.accelerator else "cpu")
-        return whole and at_hand and resting_dtype(bucket) == bucket.compute_dtype
+        as_computed = resting_dtype(bucket) == bucket.compute_dtype and not bucket.has_other_memory_formats
+        return whole and at_hand and as_computed
 
 
 def total(nbytes: Bytes, tier: Tier) -> int:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from shardoffload.plan.units import Unit
 ALIGNMENT = 32
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of dimensions
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Member:
     names: tuple[str, ...]  # several if it is tied
     shape: tuple[int, ...]
     offset: int
+    memory_format: torch.memory_format = torch.contiguous_format  # in which forward gets it
 
     @property
     def name(self) -> str:
@@ -32,6 +34,10 @@ class Member:
     @cached_property
     def span(self) -> range:
         return range(self.offset, self.offset + math.prod(self.shape))
+
+    @cached_property
+    def strides(self) -> tuple[int, ...]:
+        return _strides(self.shape, self.memory_format)
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,10 @@ class BucketLayout:
     @property
     def size(self) -> int:
         return self.shards * self.shard_size
+
+    @cached_property
+    def has_other_memory_formats(self) -> bool:
+        return any(member.memory_format != torch.contiguous_format for member in self.members)
 
     def shard_span(self, shard: int) -> range:
         return range(shard * self.shard_size, (shard + 1) * self.shard_size)
@@ -107,7 +117,7 @@ def lay_out(
     for (owners, trainable, dtype, computed_in), parameters in alike.items():
         members, size = [], 0
         for parameter in parameters:
-            members.append(Member(tuple(names[parameter]), tuple(parameter.shape), size))
+            members.append(Member(tuple(names[parameter]), tuple(parameter.shape), size, _memory_format(parameter)))
             size += _round_up(parameter.numel(), ALIGNMENT)
         units = tuple(unit.name for number in owners for unit in groups[number])
         buckets.append(
@@ -125,6 +135,20 @@ def lay_out(
             )
         )
     return Layout(tuple(buckets), groups[-1][-1].name if groups else None)
+
+
+@cache
+def _strides(shape: tuple[int, ...], memory_format: torch.memory_format) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta", memory_format=memory_format).stride()
+
+
+def _memory_format(parameter: nn.Parameter) -> torch.memory_format:
+    """Convolutions choose their kernel by strides, and `is_contiguous` cannot tell the formats of a 1x1 apart."""
+    shape = tuple(parameter.shape)
+    for memory_format in (torch.contiguous_format, _CHANNELS_LAST.get(len(shape))):
+        if memory_format and parameter.stride() == _strides(shape, memory_format):
+            return memory_format
+    return torch.contiguous_format
 
 
 def _kept_wide(model: nn.Module, compute_dtype: torch.dtype | None) -> set[nn.Parameter]:

@@ -104,13 +104,22 @@ class _Passes:
     def __init__(self, layout: Layout, machine: Machine) -> None:
         self._machine = machine
         self._stops = {units: at for at, units in enumerate(dict.fromkeys(each.units for each in layout.buckets))}
-        self._kept = self._tied = 0
-        # By stop: its own bytes, and all that are there while it computes.
-        self._weights, self._weights_again, self._gradients = Counter[int](), Counter[int](), Counter[int]()
-        self._in_forward, self._in_backward = _Sizes(), _Sizes()
+        self._kept = 0
+        self._tied = 0
+        # Autograd holds a tied weight's gradient from its last use to its first.
+        self._tied_gradients = sum(costs.whole_bytes(each) for each in layout.buckets if each.tied and each.trainable)
+        self._tied_stops = {self._stops[each.units] for each in layout.buckets if each.tied}
+        # By stop: its own bytes.
+        self._weights = Counter[int]()
+        self._weights_again = Counter[int]()
+        self._gradients = Counter[int]()
+        # By stop: all that are there while it computes.
+        self._in_forward = _Sizes()
+        self._in_backward = _Sizes()
 
     def count(self, bucket: BucketLayout, placed: BucketTiers, sign: int) -> None:
-        stop, gathered = self._stops[bucket.units], sign * costs.gathered_bytes(bucket, placed, self._machine)
+        stop = self._stops[bucket.units]
+        gathered = sign * costs.gathered_bytes(bucket, placed, self._machine)
         if bucket.trainable:
             self._gradients[stop] += sign * costs.whole_bytes(bucket)
         if placed.keep_gathered:
@@ -124,14 +133,25 @@ class _Passes:
             self._add_up(near)
 
     def peak(self) -> int:
-        return self._kept + max(self._tied + self._in_forward.largest(), self._in_backward.largest())
+        in_forward = self._tied + self._in_forward.largest()
+        in_backward = self._tied_gradients + self._in_backward.largest()
+        return self._kept + max(in_forward, in_backward)
 
     def _add_up(self, stop: int) -> None:
-        """A unit computes beside its prefetched neighbour, and packs its gradient while the last one leaves."""
-        again, gradients = self._weights_again, self._gradients
-        neighbour = stop - 1 if again[stop] else stop + 1
+        """A unit computes beside the prefetched weights of its neighbour."""
         self._in_forward[stop] = self._weights[stop] + self._weights[stop + 1]
-        self._in_backward[stop] = again[stop] + again[neighbour] + gradients[stop] + gradients[stop + 1]
+        again = self._weights_again
+        # A unit that reads no weights in backward leaves the last one's where they are.
+        neighbour = stop - 1 if again[stop] else stop + 1
+        self._in_backward[stop] = again[stop] + again[neighbour] + self._gradients_at(stop)
+
+    def _gradients_at(self, stop: int) -> int:
+        """Autograd makes the unit's gradients while the last unit's leave. Then they are packed into one buffer."""
+        own = self._gradients[stop]
+        leaving = self._gradients[stop + 1]
+        if stop in self._tied_stops:  # Adding this use's gradient to the one that was held makes a third.
+            return 2 * own + leaving
+        return own + max(own, leaving)
 
 
 class _Sizes:

@@ -86,6 +86,8 @@ def require_same(ranks: Ranks, module: nn.Module, layout: Layout, options: dict[
     ]
     lines += [f"buffer '{name}' {tuple(buffer.shape)} {buffer.dtype}" for name, buffer in module.named_buffers()]
     lines += [f"{member.names} in units {bucket.units}" for bucket in layout.buckets for member in bucket.members[:1]]
+    members = (member for bucket in layout.buckets for member in bucket.members)
+    lines += [f"'{each.name}' in {each.memory_format}" for each in members if len(each.shape) > 3]
     digests = ranks.gather("compare models", hashlib.sha256("\n".join(lines).encode()).hexdigest())
     if other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None):
         described = ranks.gather("describe models", lines if ranks.rank in (0, other) else None)

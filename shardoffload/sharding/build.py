@@ -1,6 +1,9 @@
 """Plans a model's memory, allocates its shards, and fills them from rank 0."""
 
 import logging
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -17,6 +20,7 @@ from shardoffload.offload.structure import replace_buffers
 from shardoffload.plan import Layout, Machine, MemoryPlan, Placement, plan_memory
 from shardoffload.plan.costs import all_mailbox_bytes, mailbox_bytes, resting_dtype
 from shardoffload.sharding.agreement import together
+from shardoffload.sharding.autograd_hooks import hook_into_autograd
 from shardoffload.sharding.deferred import defer_large_gradients
 from shardoffload.sharding.exchange import Exchange
 from shardoffload.sharding.parameter import ShardedParameter
@@ -58,25 +62,22 @@ def shard_model(
         plan, regions = plan_memory(layout, placement, replace(plan.machine, shared_memory=False)), {}
     boxes, shared = regions.pop(_MAILBOXES, None), regions
 
-    with together(ranks, "allocate its shards"):
-        tiers, backlog = Tiers(device, plan, placement.disk_path), Backlog(meter, device.near_cores)
-        with staying_on(device.near_cores):
-            shards = _allocate_shards(layout, plan, shared, ranks, tiers, backlog)
+    with _making_room(module, plan, device):
+        shards = _allocate_shards(layout, plan, placement, shared, ranks, device, meter)
+    tiers = shards[0].tiers
     transport = DeviceTransport(ranks, device, meter) if device.accelerator else _on_host(layout, boxes, ranks, tiers)
     exchange = Exchange(shards, plan.machine, ranks, device, transport, meter)
     kept = [index for index, placed in enumerate(plan.tiers) if placed.keep_gathered]
     offloading = placement.activations == "cpu" and device.accelerator
     hooks = SavedTensorOffloadContext(device=device) if offloading else None
-    least = 0 if device.accelerator else _worth_sending_on_host(layout)
-    engine = Engine(
-        module, layout, exchange, exchange, ranks.sequencer, meter, kept, saved_tensor_hooks=hooks, worth_sending=least
-    )
+    engine = Engine(module, layout, exchange, exchange, ranks.sequencer, meter, kept, saved_tensor_hooks=hooks)
     with staying_on(device.near_cores):
-        _distribute_parameters(module, shards, ranks, engine, device)
+        _distribute_parameters(module, shards, ranks, engine)
     _distribute_buffers(module, ranks, device)
     if not device.accelerator:
         defer_large_gradients(module)
         keep_freed_memory()
+    hook_into_autograd(engine, device)
     readiness = Readiness(module, shards)
     engine.attach(module, readiness.check)
     return_freed_memory()
@@ -129,32 +130,56 @@ def _on_host(layout: Layout, shared: Tensor | None, ranks: Ranks, tiers: Tiers) 
     return HostTransport(ranks, mailboxes)
 
 
-def _worth_sending_on_host(layout: Layout) -> int:
-    """A CPU stops computing to wait for the slowest rank, so small gradients, such as adapters', go in batches."""
-    return min(2**21, max(bucket.size for bucket in layout.buckets) // 2)
+@contextmanager
+def _making_room(module: nn.Module, plan: MemoryPlan, device: Device) -> Iterator[None]:
+    """A model that is already on the device has the memory that its shards need, so that much of it moves to the host.
+
+    It moves back if the shards cannot be allocated.
+    """
+    needed = plan.planned["device", "params"] + plan.planned["device", "masters"]
+    moved = []
+    try:
+        for parameter in module.parameters():
+            if needed > 0 and not parameter.is_cpu and parameter.device == device.torch_device:
+                parameter.data = parameter.data.cpu()
+                moved.append(parameter)
+                needed -= parameter.nbytes
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # They hold the shards that did fit.
+        for parameter in moved:
+            parameter.data = parameter.data.to(device.torch_device)
+        raise
 
 
 def _allocate_shards(
-    layout: Layout, plan: MemoryPlan, shared: dict[int, Tensor], ranks: Ranks, tiers: Tiers, backlog: Backlog
+    layout: Layout,
+    plan: MemoryPlan,
+    placement: Placement,
+    shared: dict[int, Tensor],
+    ranks: Ranks,
+    device: Device,
+    meter: Meter,
 ) -> list[Shard]:
     shards = []
-    for bucket, placed in zip(layout.buckets, plan.tiers, strict=True):
-        if bucket.index in shared:
-            resting = Slab(ranks.own_shard(shared[bucket.index]), "cpu")
-            tiers.charge(resting, "cpu", "params", resting.open().nbytes)
-        else:
-            resting = tiers.allocate(placed.params, "params", bucket.shard_size, resting_dtype(bucket), pin=True)
-        weights = WeightShard(bucket, resting, shared.get(bucket.index), ranks.sequencer, backlog)
-        if bucket.trainable:
-            weights.allocate_master(placed, tiers)
-        shards.append(Shard(bucket, placed, weights, ranks, tiers, backlog, plan.machine.accelerator))
-        ranks.report_progress()
+    with together(ranks, "allocate its shards"), staying_on(device.near_cores):
+        tiers = Tiers(device, plan, placement.disk_path)
+        backlog = Backlog(meter, device.near_cores)
+        for bucket, placed in zip(layout.buckets, plan.tiers, strict=True):
+            if bucket.index in shared:
+                resting = Slab(ranks.own_shard(shared[bucket.index]), "cpu")
+                tiers.charge(resting, "cpu", "params", resting.open().nbytes)
+            else:
+                resting = tiers.allocate(placed.params, "params", bucket.shard_size, resting_dtype(bucket), pin=True)
+            weights = WeightShard(bucket, resting, shared.get(bucket.index), ranks.sequencer, backlog)
+            if bucket.trainable:
+                weights.allocate_master(placed, tiers)
+            shards.append(Shard(bucket, placed, weights, ranks, tiers, backlog, plan.machine.accelerator))
+            ranks.report_progress()
     return shards
 
 
-def _distribute_parameters(
-    module: nn.Module, shards: list[Shard], ranks: Ranks, engine: Engine, device: Device
-) -> None:
+def _distribute_parameters(module: nn.Module, shards: list[Shard], ranks: Ranks, engine: Engine) -> None:
     """One batch at a time, freeing each as it goes, so that no rank needs more than its shards and one."""
     parameters = dict(module.named_parameters())
     on_meta = set(ranks.meet("load rank 0's weights", [name for name, each in parameters.items() if each.is_meta]))
@@ -165,7 +190,7 @@ def _distribute_parameters(
             _distribute_values(shard, [split for split in batch if split.name not in on_meta])
             for split in batch:
                 parameter = shard.parameters[split.position]
-                ShardedParameter.take_over(parameter, shard, split.position, engine, device.torch_device)
+                ShardedParameter.take_over(parameter, shard, split.position, engine)
             ranks.report_progress()
         if shard.layout.size >= 2**18:  # The holes that large ones leave can add up to the whole model.
             return_freed_memory()

@@ -35,7 +35,7 @@ def _look_up(module: nn.Embedding, parameter: ShardedParameter, input: Tensor) -
     if not _can_defer(module, parameter, input) or input.numel() >= module.num_embeddings:
         return nn.Embedding.forward(module, input)
     rows, positions = input.unique(return_inverse=True)
-    return nn.functional.embedding(positions, _Rows.apply(parameter, module.weight, rows, module.padding_idx))
+    return nn.functional.embedding(positions, _Rows.apply(parameter, parameter.borrow(), rows, module.padding_idx))
 
 
 def _project(module: nn.Linear, parameter: ShardedParameter, input: Tensor) -> Tensor:
@@ -43,7 +43,8 @@ def _project(module: nn.Linear, parameter: ShardedParameter, input: Tensor) -> T
     # With many tokens the two factors are larger than their product, and the page faults hardly count.
     if not _can_defer(module, parameter, input) or input.numel() // inputs * (inputs + outputs) >= inputs * outputs:
         return nn.Linear.forward(module, input)
-    flat = _Projection.apply(parameter, module.weight, input.reshape(-1, input.shape[-1]), module.bias)
+    weight = parameter.borrow()  # This lends the bias too, which is why that is read afterwards.
+    flat = _Projection.apply(parameter, weight, input.reshape(-1, input.shape[-1]), module.bias)
     return flat.view(*input.shape[:-1], outputs)
 
 
@@ -55,7 +56,7 @@ def _can_defer(module: nn.Module, parameter: ShardedParameter, input: Tensor) ->
         return False
     # Forward may have swapped in another weight, whose gradient is not the parameter's.
     weight = module.weight
-    return weight is parameter or weight is parameter.engine.borrow(parameter.shard.layout.index, parameter.position)
+    return weight is parameter or weight is parameter.borrow()
 
 
 # Both functions take the parameter, to learn whether backward wants its gradient, and the lent weight,
@@ -63,6 +64,8 @@ def _can_defer(module: nn.Module, parameter: ShardedParameter, input: Tensor) ->
 
 
 class _Rows(torch.autograd.Function):
+    takes_sharded_parameters = True
+
     @staticmethod
     def forward(ctx: Any, parameter: ShardedParameter, weight: Tensor, rows: Tensor, padding: int | None) -> Tensor:
         ctx.parameter, ctx.rows, ctx.padding = parameter, rows, -1 if padding is None else padding
@@ -77,6 +80,8 @@ class _Rows(torch.autograd.Function):
 
 
 class _Projection(torch.autograd.Function):
+    takes_sharded_parameters = True
+
     @staticmethod
     def forward(ctx: Any, parameter: ShardedParameter, weight: Tensor, input: Tensor, bias: Tensor | None) -> Tensor:
         ctx.parameter = parameter

@@ -52,9 +52,6 @@ class ShardedModule(nn.Module):
         if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
             raise ValueError(f"timeout={timeout!r} is not a positive timedelta, such as timedelta(minutes=10).")
         self._device = open_ranks_device(device, pin_memory)
-        if self._device.accelerator:
-            # Autograd would run host nodes, such as a penalty's, beside the device's thread, and both would vote.
-            torch.autograd.set_multithreading_enabled(False)
         group = join_default_group(self.device, timeout) if process_group is None else process_group
         self.ranks = ranks = Ranks(group, self.device, timeout)
 
@@ -207,11 +204,20 @@ class ShardedModule(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to`, `cuda` and `half` end up here. They may only confirm what was chosen at wrapping."""
         probe = torch.empty(0, dtype=self.dtype, device=self.device)
-        if ((result := fn(probe)).dtype, result.device) != (probe.dtype, probe.device):
+        result = fn(probe)
+        if (result.dtype, result.device) != (probe.dtype, probe.device):
             raise RuntimeError(
                 "A sharded model cannot be moved or cast. Pass `device` and `compute_dtype` when wrapping."
             )
+        self._require_same_memory_formats(fn)
         return self
+
+    def _require_same_memory_formats(self, convert: Callable[[Tensor], Tensor]) -> None:
+        filters = (member for bucket in self.layout.buckets for member in bucket.members if len(member.shape) > 3)
+        for (dimensions, memory_format), name in {(len(f.shape), f.memory_format): f.name for f in filters}.items():
+            probe = torch.empty([2] * dimensions, dtype=self.dtype, device=self.device, memory_format=memory_format)
+            if convert(probe).stride() != probe.stride():
+                raise RuntimeError(f"'{name}' is sharded, so its memory format is fixed. Choose it before wrapping.")
 
     def save_pretrained(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError("No single rank holds this model. Call model.export(directory) on every rank.")

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
@@ -9,77 +10,56 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shardoffload import torch_private
-from shardoffload.offload import Engine, map_tensors
+from shardoffload.offload import Engine
 from shardoffload.sharding.shards.shard import Shard
+from shardoffload.sharding.strays import deposit_accumulated
 from shardoffload.sharding.tensors.piece import Piece
 from shardoffload.sharding.tensors.tensor import ShardedTensor
-
-# Questions that a parameter answers without its values, and those whose answer differs inside a pass.
-_ABOUT_THE_SHAPE = {
-    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "__hash__", "layout"),
-    *("stride", "storage_offset", "is_contiguous", "is_floating_point", "is_complex", "is_sparse", "is_meta"),
-    *("is_leaf", "grad_fn", "is_nested", "is_quantized", "is_inference", "backward"),
-}
-_ABOUT_THE_PLACE = {"dtype", "device", "is_cuda", "is_cpu", "element_size", "itemsize", "get_device"}
-
-_AUTOGRADS_GRAD: Any = Tensor.grad  # which `ShardedParameter.grad` hides
+from shardoffload.sharding.weight import ShardedWeight
 
 
-class ShardedParameter(ShardedTensor, nn.Parameter):
-    """Between passes it is its master: optimizers read and write the local range.
+class ShardedParameter(ShardedWeight, nn.Parameter):
+    """The user's parameter, after wrapping. Between passes it is its master: optimizers read and write the local range.
 
-    Inside a pass a module normally sees lent plain tensors instead. If code reaches this object
-    anyway, such as a loss that takes `lm_head.weight`, the weight is borrowed on the spot.
+    Its `.grad` and its hooks live in its shard. `weight.py` says what happens when code computes with it.
     """
 
     shard: Shard
     position: int
     engine: Engine
     summoned: Tensor | None  # the whole tensor that stands in for it inside `summon_full_params`
-    _as_computed: Tensor  # empty, with the compute dtype and device
     _catches_stray_gradients: bool
 
     @classmethod
-    def take_over(cls, parameter: Any, shard: Shard, position: int, engine: Engine, device: torch.device) -> None:
+    def take_over(cls, parameter: Any, shard: Shard, position: int, engine: Engine) -> None:
         """Turns a parameter into its shard in place, so that optimizers and ties keep pointing at it."""
-        trainable, (gradient_hooks, accumulated_hooks) = (parameter.requires_grad, torch_private.user_hooks(parameter))
-        master, shard.splits[position].engine = shard.weights.master, weakref.ref(engine)
-        sharded = cls.over(Piece(shard.splits[position], shard.weights), master.dtype, master.device)
+        trainable = parameter.requires_grad
+        gradient_hooks, accumulated_hooks = torch_private.user_hooks(parameter)
+        split = shard.splits[position]
+        split.engine = weakref.ref(engine)
+        sharded = cls.over(Piece(split, shard.weights), shard.weights.master.dtype)
         torch_private.become(parameter, sharded)
-        as_computed = torch.empty(0, dtype=shard.layout.compute_dtype, device=device)
         vars(parameter).update(piece=sharded.piece, shard=shard, position=position, engine=engine, summoned=None)
-        vars(parameter).update(_as_computed=as_computed, _catches_stray_gradients=False)
+        vars(parameter).update(_catches_stray_gradients=False)
         parameter.requires_grad = trainable
         for hook in gradient_hooks:
             parameter.register_hook(hook)
         for hook in accumulated_hooks:
             parameter.register_post_accumulate_grad_hook(hook)
 
-    @classmethod
-    @torch_private.never_compile
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        if function is torch.autograd.grad:
-            raise RuntimeError(
-                "torch.autograd.grad would return whole, unreduced gradients of sharded parameters. "
-                "Call backward() and read .grad, or use GradientMonitor."
-            )
+    def parameter(self) -> "ShardedParameter":
+        return self
 
-        def stand_in(tensor: Tensor) -> Tensor:
-            if not isinstance(tensor, ShardedParameter):
-                return tensor
-            if tensor.summoned is not None:
-                return tensor.summoned
-            if not tensor.engine.active:
-                return tensor
-            if name in _ABOUT_THE_PLACE:
-                return tensor._as_computed
-            return tensor.engine.borrow(tensor.shard.layout.index, tensor.position)
+    def borrow(self) -> Tensor:
+        """The whole weight on the device, as the pass that is under way computes with it."""
+        return self.engine.borrow(self.shard.layout.index, self.position)
 
-        with torch_private.without_torch_function():
-            if name not in _ABOUT_THE_SHAPE:
-                args, kwargs = map_tensors(stand_in, (args, kwargs))
-            return function(*args, **(kwargs or {}))
+    @cached_property
+    def as_lent(self) -> Tensor:
+        """Has the lent weight's dtype, device and strides, to answer questions about those without fetching it."""
+        member = self.shard.layout.members[self.position]
+        like = torch.empty_strided(member.shape, member.strides, dtype=self.shard.layout.compute_dtype, device="meta")
+        return ShardedTensor(Piece(self.piece.split, self.piece.home), like, self.shard.ranks.device)
 
     @property  # type: ignore[override]
     def requires_grad(self) -> bool:
@@ -93,7 +73,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
                 self._become_trainable()
             Tensor.requires_grad_(self, trainable)
             if trainable and not self._catches_stray_gradients:
-                Tensor.register_post_accumulate_grad_hook(self, _pass_on_stray_gradient)
+                Tensor.register_post_accumulate_grad_hook(self, deposit_accumulated)
                 self._catches_stray_gradients = True
 
     def requires_grad_(self, requires_grad: bool = True) -> "ShardedParameter":
@@ -142,24 +122,14 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
         super()._replace_values(values)
 
     def _become_trainable(self) -> None:
-        """Unfreezing gives the whole bucket a master, whose dtype and device its parameters then report."""
+        """Unfreezing gives the whole bucket a master, whose dtype its parameters then report."""
         weights = self.shard.weights
         weights.allocate_master(self.shard.placed, self.shard.tiers)
-        if (self.dtype, self.device) != (weights.master.dtype, weights.master.device):
+        if self.dtype != weights.master.dtype:
             for each in self.shard.parameters:
                 if isinstance(each, ShardedParameter):
-                    wider = ShardedTensor.over(each.piece, weights.master.dtype, weights.master.device)
+                    wider = ShardedTensor.over(each.piece, weights.master.dtype)
                     Tensor.data.__set__(each, wider)  # type: ignore[attr-defined]
-
-
-def _pass_on_stray_gradient(parameter: Any) -> None:
-    """Autograd gave the parameter itself a whole gradient: it was used outside a pass, as in a penalty."""
-    with torch_private.without_torch_function():
-        if (gradient := _AUTOGRADS_GRAD.__get__(parameter)) is None:
-            return
-        _AUTOGRADS_GRAD.__set__(parameter, None)
-    whole = gradient.whole() if isinstance(gradient, ShardedTensor) else gradient
-    parameter.engine.deposit(parameter.shard.layout.index, parameter.position, whole.to(parameter._as_computed.device))
 
 
 def _add_hook(hooks: Any, hook: Callable) -> RemovableHandle:

@@ -1,29 +1,34 @@
 """How a bucket's shards become whole weights on the compute device, and its gradients become shards.
 
-Every rank of a replica makes the same calls in the same order. `Exchange` sees to that.
+Each method prepares, votes, and only then communicates. See Note [Voting is a promise].
 """
 
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
 
 from shardoffload.buckets import GradBucket
 from shardoffload.comm import Mailboxes, Ranks
+from shardoffload.comm.sequencer import Vote
 from shardoffload.memory import Device, Event
 from shardoffload.meter import Meter
+from shardoffload.plan import master_dtype
 from shardoffload.sharding.shards.shard import Shard
+
+VoteOnGradients = Callable[[], set[int]]  # Returns the positions of the members that any rank has a gradient for.
 
 
 class Transport(ABC):
     @abstractmethod
-    def gather(self, shard: Shard, flat: Tensor) -> Event:
+    def gather(self, shard: Shard, flat: Tensor, vote: Vote) -> Event:
         """Starts filling `flat` with the bucket's whole weights."""
 
     @abstractmethod
-    def reduce(self, shard: Shard, gradients: GradBucket, used: set[int]) -> None:
-        """Starts adding this rank's part of the mean to its gradient. `used` are the positions that any rank has."""
+    def reduce(self, shard: Shard, gradients: GradBucket, vote: VoteOnGradients) -> None:
+        """Starts adding this rank's part of the ranks' mean to its gradient."""
 
     def finish_gathers(self) -> None:  # noqa: B027 (a transport that leaves nothing running needs neither)
         """Returns once no other rank's shard is being read."""
@@ -36,43 +41,62 @@ class HostTransport(Transport):
     """For ranks that compute on the CPU."""
 
     def __init__(self, ranks: Ranks, mailboxes: Mailboxes) -> None:
-        self._ranks, self._mailboxes = ranks, mailboxes
+        self._ranks = ranks
+        self._mailboxes = mailboxes
 
-    def gather(self, shard: Shard, flat: Tensor) -> Event:
+    def gather(self, shard: Shard, flat: Tensor, vote: Vote) -> Event:
         if shard.weights.shared is not None:
             flat.copy_(shard.weights.shared)
             return Event()
         self._ranks.own_shard(flat).copy_(shard.weights.resting.read())
-        return self._mailboxes.all_gather(flat)
+        vote()
+        with self._ranks.sequencer.past_the_vote("gather weights"):
+            return self._mailboxes.all_gather(flat)
 
-    def reduce(self, shard: Shard, gradients: GradBucket, used: set[int]) -> None:
-        shard.landing_place().add_on_host(used, partial(self._mailboxes.reduce, gradients, shard.layout.compute_dtype))
+    def reduce(self, shard: Shard, gradients: GradBucket, vote: VoteOnGradients) -> None:
+        place = shard.landing_place()
+        place.reserve(master_dtype(shard.layout.dtype))
+        used = vote()
+        with self._mailboxes.reducing():
+            place.add_on_host(used, partial(self._mailboxes.reduce, gradients, shard.layout.compute_dtype))
 
 
 class DeviceTransport(Transport):
-    """For accelerators: copies and the process group's collectives, beside compute. See Note [Streams and events]."""
+    """For accelerators: copies and the process group's collectives, beside compute.
+
+    It holds each buffer that a stream may still be using, with the event that releases it.
+    See Note [Streams and events].
+    """
 
     def __init__(self, ranks: Ranks, device: Device, meter: Meter) -> None:
-        self._ranks, self._device, self._meter = ranks, device, meter
-        self._gather_stream, self._reduce_stream = device.new_stream(), device.new_stream()
+        self._ranks = ranks
+        self._device = device
+        self._meter = meter
+        self._gather_stream = device.new_stream()
+        self._reduce_stream = device.new_stream()
         self._reading_others = False
-        # Buffers that a stream may still be using.
-        self._staged: deque[tuple[Tensor, Event]] = deque()
-        self._leaving: tuple[Tensor, Event] | None = None
+        self._staged: deque[tuple[Tensor, Event]] = deque()  # host buffers that weights are being copied from
+        self._leaving: tuple[Tensor, Event] | None = None  # the last gradients that were reduced
 
-    def gather(self, shard: Shard, flat: Tensor) -> Event:
-        weights, stream = shard.weights, self._gather_stream
+    def gather(self, shard: Shard, flat: Tensor, vote: Vote) -> Event:
+        weights = shard.weights
         weights.wait()
-        if weights.shared is not None:
-            self._ranks.meet("finish updating a bucket")  # The other ranks' ranges are read too.
-            self._reading_others = True
-            self._bring(shard, weights.shared, flat)
-        else:
-            self._bring(shard, weights.resting.read(), self._ranks.own_shard(flat))
-            stream.run(partial(self._ranks.all_gather, flat))
-        return stream.record_event()
+        try:
+            if weights.shared is not None:
+                vote()  # The other ranks' ranges are read too, and each rank votes only after its update.
+                self._reading_others = True
+                self._upload(shard, weights.shared, flat)
+            else:
+                self._upload(shard, weights.resting.read(), self._ranks.own_shard(flat))
+                vote()
+                with self._ranks.sequencer.past_the_vote("gather weights"):
+                    self._gather_stream.run(partial(self._ranks.all_gather, flat))
+        except BaseException:
+            self._gather_stream.record_event().wait()  # `flat` is about to be dropped.
+            raise
+        return self._gather_stream.record_event()
 
-    def _bring(self, shard: Shard, source: Tensor, target: Tensor) -> None:
+    def _upload(self, shard: Shard, source: Tensor, target: Tensor) -> None:
         stream = self._gather_stream
         stream.wait_for_compute()
         if shard.placed.params == "device":
@@ -84,22 +108,33 @@ class DeviceTransport(Transport):
             stream.copy(target, source)
         else:
             if len(self._staged) > 1:
-                self._staged.popleft()[1].synchronize()
+                self._staged[0][1].synchronize()
+                self._staged.popleft()
             staged = self._device.host_pool.empty(len(target), target.dtype).copy_(source)
             stream.copy(target, staged)
             self._staged.append((staged, stream.record_event()))
         shard.weights.last_read = stream.record_event()
 
-    def reduce(self, shard: Shard, gradients: GradBucket, used: set[int]) -> None:
-        layout, place, stream = shard.layout, shard.landing_place(), self._reduce_stream
-        flat = self._device.empty(layout.size, layout.compute_dtype)
-        gradients.pack(range(layout.size), flat, 1 / layout.shards)  # Dividing first keeps fp16 in range.
+    def reduce(self, shard: Shard, gradients: GradBucket, vote: VoteOnGradients) -> None:
+        layout = shard.layout
+        place = shard.landing_place()
+        place.reserve(layout.compute_dtype)
+        with self._device.counting(gradients.nbytes_checked_in):
+            self.finish_reductions()  # The last one has had a unit's backward to finish, and this one needs its room.
+            flat = self._device.empty(layout.size, layout.compute_dtype)
+            gradients.pack(range(layout.size), flat, 1 / layout.shards)  # Dividing first keeps fp16 in range.
+        used = vote()
+        stream = self._reduce_stream
+        mean = self._ranks.own_shard(flat)
+        self.finish_reductions()  # Waiting for its turn, this rank may have served another.
         stream.wait_for_compute()
-        stream.run(partial(self._ranks.reduce_scatter, flat))
-        landed = place.add_from_device(used, mean := self._ranks.own_shard(flat), stream, self._device)
+        try:
+            with self._ranks.sequencer.past_the_vote("reduce gradients"):
+                stream.run(partial(self._ranks.reduce_scatter, flat))
+            place.add_from_device(used, mean, stream, self._device)
+        finally:
+            self._leaving = flat, stream.record_event()
         self._meter.traffic["to_host"] += mean.nbytes * (place.tier != "device")
-        self.finish_reductions()  # the one before this
-        self._leaving = flat, landed
 
     def finish_gathers(self) -> None:
         if self._reading_others:

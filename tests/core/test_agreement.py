@@ -13,7 +13,7 @@ from shardoffload.comm.sequencer import Sequencer, _merge
 from tests.ranks import run_on_ranks
 
 requests = st.tuples(st.integers(0, 2), st.integers(0, 7)).map(
-    lambda pair: {"request": [pair[0], "reduce", pair[0], 0], "mask": hex(pair[1]), "by": 0}
+    lambda pair: {"request": [pair[0], "reduce", pair[0], 0], "mask": hex(pair[1]), "by": 0, "votes": 1}
 )
 meetings = st.tuples(st.sampled_from("ab"), st.integers(0, 9), st.booleans()).map(
     lambda triple: {"meetings": {triple[0]: 0}, "value": triple[1], "serving": triple[2]}
@@ -30,6 +30,7 @@ def test_merging_in_any_grouping_gives_the_outcome_of_all_ballots(ballots, data)
     if asked:
         masks = [int(ballot["mask"], 16) for ballot in asked if ballot["request"] == outcome["request"]]
         assert int(outcome["mask"], 16) == reduce(operator.or_, masks)
+        assert outcome["votes"] == len(masks)
     assert set(outcome.get("meetings", ())) == {purpose for ballot in met for purpose in ballot["meetings"]}
     assert outcome.get("serving", True) == all(ballot["serving"] for ballot in met)
     if not asked and len(outcome["meetings"]) == 1:

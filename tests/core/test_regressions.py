@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from shardoffload import Placement, RankError, ShardedOffloadModel, torch_private
 from shardoffload.sharding.exchange import Exchange
-from shardoffload.testing import SimulatedDevice
 from tests.ranks import run_on_ranks
 from tests.reference import SETUPS, TinyModel, assert_same_gradients, call_model, sgd, train_both, wrap_with_reference
 from tests.scenarios.models import with_adapters
@@ -122,12 +121,6 @@ def test_weights_are_put_back_when_the_last_reduction_fails():
     with mock.patch.object(Exchange, "receive", fail_when_backward_ends), pytest.raises(MemoryError):
         loss.backward()
     assert list(map(id, model.parameters())) == list(map(id, parameters))
-
-
-def test_backward_beside_an_accelerator_runs_on_one_thread():
-    with torch.autograd.set_multithreading_enabled(True):
-        ShardedOffloadModel(TinyModel(), device=SimulatedDevice())
-        assert not torch.autograd.is_multithreading_enabled()
 
 
 class ScaledEmbedding(nn.Module):

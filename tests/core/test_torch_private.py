@@ -1,6 +1,7 @@
 """Pins what we rely on in torch's private interface, so that a new release fails here first."""
 
 import gc
+import importlib
 import weakref
 
 import pytest
@@ -51,10 +52,44 @@ def test_backward_says_which_leaves_it_will_reach():
     assert seen == [True, False]
 
 
-def test_saved_tensor_hooks_are_noticed():
-    assert not torch_private.saved_tensor_hooks_are_active()
-    with torch.autograd.graph.save_on_cpu():
-        assert torch_private.saved_tensor_hooks_are_active()
+def test_the_innermost_saved_tensor_hooks_can_be_read():
+    assert torch_private.active_saved_tensor_hooks() is None
+    with torch.autograd.graph.save_on_cpu(), torch.autograd.graph.saved_tensors_hooks(abs, print):
+        assert torch_private.active_saved_tensor_hooks() == (abs, print)
+
+
+def test_every_backward_can_be_wrapped(monkeypatch):
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd._engine_run_backward)
+    seen, leaf = [], torch.ones(1, requires_grad=True)
+
+    def note(run, *args, **kwargs):
+        seen.append((len(args[4]), kwargs["accumulate_grad"]))
+        return run(*args, **kwargs)
+
+    torch_private.wrap_backward(note)
+    (leaf * 2).sum().backward()
+    assert torch.autograd.grad((leaf * 3).sum(), leaf)[0] == 3
+    assert seen == [(0, True), (1, False)]
+
+
+def test_apply_can_be_wrapped_even_where_it_was_bound_earlier(monkeypatch):
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda _, tensor: 2 * tensor)
+
+    bound_earlier = Double.apply
+    monkeypatch.setattr(torch.autograd.function._SingleLevelFunction, "apply", None)
+    torch_private.wrap_function_apply(lambda function, tensor: torch_private.apply_function(function, tensor + 1))
+    assert bound_earlier(torch.ones(1)) == 4
+
+
+def test_files_can_be_hidden_from_the_compiler(tmp_path, monkeypatch):
+    (file := tmp_path / "hidden.py").write_text("import torch\ndef traced(): return torch.compiler.is_compiling()")
+    monkeypatch.syspath_prepend(tmp_path)
+    traced = importlib.import_module("hidden").traced
+    assert torch.compile(lambda x: x * traced(), backend="eager")(torch.ones(1)) == 1
+    torch.compiler.reset()
+    torch_private.hide_from_compiler([str(file)])
+    assert torch.compile(lambda x: x * traced(), backend="eager")(torch.ones(1)) == 0
 
 
 def test_a_tensor_can_share_another_ones_version():

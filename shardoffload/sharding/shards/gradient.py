@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardoffload.memory import Device, Event, Slab, Stream
-from shardoffload.plan import Tier, master_dtype
+from shardoffload.plan import Tier
 from shardoffload.sharding.shards.backlog import Backlog
 from shardoffload.sharding.shards.weights import WeightShard
 from shardoffload.sharding.tensors.norms import local_norm_part, sum_of_powers
@@ -39,49 +39,63 @@ class GradientShard(Home):
 
     # What backward does
 
+    def reserve(self, dtype: torch.dtype) -> None:
+        """Allocates what a gradient of this dtype needs to land, and changes no value."""
+        if not self._slab:
+            self._slab = self._allocate(dtype)
+        elif self._live:
+            self._wait()
+            self._make_writable()
+
     def add_on_host(self, used: set[int], reduce: Callable[[Tensor, bool], Iterator[Tensor]]) -> None:
         """`reduce(out, accumulate)` writes or adds the mean, and yields each chunk as it is done."""
-        accumulate = self._begin_landing(used, master_dtype(self._layout.dtype))
+        accumulate = self._begin_landing(used)
         chunks = reduce(self._open(), accumulate)
         self._squares = torch.stack([sum_of_powers(chunk) for chunk in chunks]).sum()
 
-    def add_from_device(self, used: set[int], mean: Tensor, stream: Stream, device: Device) -> Event:
+    def add_from_device(self, used: set[int], mean: Tensor, stream: Stream, device: Device) -> None:
         """Queues the copy of `mean` behind whatever is making it on `stream`."""
-        accumulate = self._begin_landing(used, mean.dtype)
-        values, tier = self._open(), self._slab and self._slab.tier
-        stream.wait_for_compute()
-        if not accumulate:
-            stream.run(lambda: setattr(self, "_squares", sum_of_powers(mean)))
+        accumulate = self._begin_landing(used)
+        values = self._open()
+        tier = self._slab and self._slab.tier
         land = values.add_ if accumulate else values.copy_
-        if tier == "device":
-            stream.run(lambda: land(mean))
-        elif tier == "cpu" and values.dtype == mean.dtype and not accumulate:
-            stream.copy(values, mean)
-        else:
-            self._backlog.catch_up()
-            staged = [device.host_pool.empty(len(mean), mean.dtype)]
-            stream.copy(staged[0], mean)
-            copied = stream.record_event()
+        try:
+            if not accumulate:
+                stream.run(lambda: setattr(self, "_squares", sum_of_powers(mean)))
+            if tier == "device":
+                stream.wait_for_compute()  # Compute may just have widened the slab.
+                stream.run(lambda: land(mean))
+            elif tier == "cpu" and values.dtype == mean.dtype and not accumulate:
+                stream.copy(values, mean)
+            else:
+                self._land_on_host_thread(land, mean, stream, device)
+        finally:
+            self._landed = stream.record_event()
 
-            def land_when_copied() -> None:
-                copied.synchronize()
-                land(staged.pop())
+    def _land_on_host_thread(self, land: Callable, mean: Tensor, stream: Stream, device: Device) -> None:
+        """Adding, widening and writing to disk are the host's work, so `mean` is first copied to a pinned buffer."""
+        self._backlog.catch_up()
+        staged = [device.host_pool.empty(len(mean), mean.dtype)]
+        stream.copy(staged[0], mean)
+        copied = stream.record_event()
 
-            self.busy = self._backlog.submit(land_when_copied)
-        self._landed = stream.record_event()
-        return self._landed
+        def land_when_copied() -> None:
+            copied.synchronize()
+            land(staged.pop())
+
+        self.busy = self._backlog.submit(land_when_copied)
 
     def spoil(self) -> None:
         """Backward raised, so what is here is only part of a gradient."""
         self._half_finished = bool(self._live)
 
-    def _begin_landing(self, used: set[int], dtype: torch.dtype) -> bool:
+    def _begin_landing(self, used: set[int]) -> bool:
         """Readies the slab, and says whether it holds something to add to."""
+        assert self._slab
         self._wait()
-        if accumulate := bool(self._live):
+        accumulate = bool(self._live)
+        if accumulate:
             self._make_writable()
-        elif not self._slab:
-            self._slab = self._allocate(dtype)
         else:
             self._slab.discard()
         self._left_over.clear()
@@ -103,8 +117,10 @@ class GradientShard(Home):
         self._wait()
         self._zero_left_overs()
         if self._replicas_differ:  # Done as late as this, it is done once for all micro-batches.
-            self._ranks.meet(f"average the gradient of '{self._layout.members[0].name}'")
-            self._ranks.average_replicas(self._open())
+            purpose = f"average the gradient of '{self._layout.members[0].name}'"
+            self._ranks.meet(purpose)
+            with self._ranks.sequencer.past_the_vote(purpose):
+                self._ranks.average_replicas(self._open())
             self._replicas_differ, self._squares = False, None
         assert self._slab
         return self._slab
@@ -159,8 +175,7 @@ class GradientShard(Home):
         self._squares = None
 
     def _new_tensor(self, position: int) -> ShardedTensor:
-        master = self._weights.master
-        return ShardedTensor.over(Piece(self._splits[position], self), master.dtype, master.device)
+        return ShardedTensor.over(Piece(self._splits[position], self), self._weights.master.dtype)
 
     def _clear(self, position: int) -> None:
         if position in self._live:

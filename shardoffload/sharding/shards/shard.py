@@ -75,7 +75,7 @@ class Shard:
                 gradient = changed
             else:
                 home = Private(torch.empty_like(gradient.local()), gradient.piece.home.tier)
-                gradient = ShardedTensor.over(Piece(split, home), gradient.dtype, gradient.device).copy_(changed)
+                gradient = ShardedTensor.over(Piece(split, home), gradient.dtype).copy_(changed)
         return gradient
 
     def _accumulate(self, position: int, gradient: ShardedTensor) -> None:
@@ -102,5 +102,5 @@ class Shard:
         if self._updates_in_background:
             self.weights.update = self.gradient.busy = self.backlog.submit(run)
         else:
-            with self.backlog.meter.waiting("update"):
+            with self.backlog.meter.waiting("update"), self.ranks.sequencer.past_the_vote("step the optimizer"):
                 run()

@@ -23,7 +23,7 @@ class StateShard(Home):
         split = self._shard.splits[position]
         if isinstance(values, ShardedTensor) and values.piece.home is self and values.piece.split is split:
             return values
-        tensor = ShardedTensor.over(Piece(split, self), self.slab.dtype, self.slab.device)
+        tensor = ShardedTensor.over(Piece(split, self), self.slab.dtype)
         if values is not None:
             tensor.copy_(values)
         elif position in self._used:

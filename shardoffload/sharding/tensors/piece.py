@@ -71,7 +71,7 @@ class Home(ABC):
 def assign(destination: Tensor, values: Tensor | None) -> None:
     if values is None:
         destination.zero_()
-    elif values.data_ptr() != destination.data_ptr():
+    elif values.device != destination.device or values.data_ptr() != destination.data_ptr():
         destination.copy_(values)
 
 
@@ -81,6 +81,12 @@ class Private(Home):
 
     values: Tensor
     tier: Tier
+
+    @classmethod
+    def beside(cls, piece: "Piece", values: Tensor) -> "Private":
+        """A home for values that were computed from another piece's."""
+        on_device = piece.home.tier == "device" and values.device == piece.split.ranks.device
+        return cls(values, "device" if on_device else "cpu")
 
     def load(self, split: Split, writing: bool) -> Tensor:
         return self.values
@@ -111,11 +117,13 @@ class Piece:
 
 def gather(splits: list[Split], pieces: list[Tensor], everywhere: bool = True) -> list[Tensor]:
     """Flat copies of a batch of one model's tensors. Unless `everywhere`, only rank 0 gets any."""
-    ranks, names = splits[0].ranks, dict.fromkeys([splits[0].name, splits[-1].name])
+    ranks = splits[0].ranks
+    names = dict.fromkeys([splits[0].name, splits[-1].name])
+    purpose = f"read the whole of {' to '.join(map(repr, names))}"
     if engine := splits[0].engine():
         engine.notice_backward()  # Or a rank that has opened it already would be out of step.
-    ranks.meet(f"read the whole of {' to '.join(map(repr, names))}")
     if not everywhere and ranks.first_of_replica:
+        ranks.meet(purpose)
         return []
     flats = [piece.new_empty(split.numel) for split, piece in zip(splits, pieces, strict=True)]
 
@@ -123,10 +131,12 @@ def gather(splits: list[Split], pieces: list[Tensor], everywhere: bool = True) -
         spans = (split.span_on(owner) for split in splits)
         return [flat[span.start : span.stop] for flat, span in zip(flats, spans, strict=True)]
 
-    for owner in range(0 if everywhere else 1, ranks.shard_size):
-        sending = owner == ranks.shard_rank
-        broadcast = partial(ranks.broadcast_from_owner, shard_rank=owner)
-        broadcast_batch(broadcast, pieces if sending else parts_of(owner), sending)
+    ranks.meet(purpose)
+    with ranks.sequencer.past_the_vote(purpose):
+        for owner in range(0 if everywhere else 1, ranks.shard_size):
+            sending = owner == ranks.shard_rank
+            broadcast = partial(ranks.broadcast_from_owner, shard_rank=owner)
+            broadcast_batch(broadcast, pieces if sending else parts_of(owner), sending)
     if not everywhere and ranks.rank:
         return []
     for part, piece in zip(parts_of(ranks.shard_rank), pieces, strict=True):

@@ -8,6 +8,10 @@ Every aten operation on it takes the first of these routes that fits:
     the rest     gather whole tensors, run plainly, and store back whatever was written
 
 The last two need every rank, and say so if one does not come.
+
+Note [The device that a sharded tensor reports]
+It reports the compute device, wherever its piece rests, as the tensors of a plain model on that device would. So
+autograd expects its gradients there, and whole results go there. Elementwise work stays where the piece is.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,6 +35,8 @@ _NORM_DEFAULTS: tuple[Any, ...] = (2, None, False)  # ord, dim and keepdim, whic
 
 
 class ShardedTensor(Tensor):
+    """Owns no values: its piece says where they are. Its shape and strides are those within the whole tensor."""
+
     piece: Piece
 
     __torch_function__ = torch_private.no_torch_function
@@ -45,11 +51,11 @@ class ShardedTensor(Tensor):
     def __init__(self, *_: Any) -> None: ...
 
     @classmethod
-    def over(cls, piece: Piece, dtype: torch.dtype, device: torch.device) -> Any:
+    def over(cls, piece: Piece, dtype: torch.dtype) -> Any:
         """A tensor in the shape of the piece's parameter."""
         shape = piece.split.bucket.members[piece.split.position].shape
         with torch.inference_mode(False):
-            return cls(piece, torch.empty(shape, dtype=dtype, device="meta"), device)
+            return cls(piece, torch.empty(shape, dtype=dtype, device="meta"), piece.split.ranks.device)
 
     @property
     def span(self) -> range:
@@ -57,14 +63,14 @@ class ShardedTensor(Tensor):
         return self._whole_piece().split.span
 
     def local(self) -> Tensor:
-        """The values of `span`, flat and usually not copied. Change them only through `write_local`."""
+        """The values of `span`, flat and where they rest. Change them only through `write_local`."""
         return self._whole_piece().load()
 
     def write_local(self, values: Tensor) -> None:
         self._whole_piece().store(values.detach())
 
     def whole(self) -> Tensor:
-        """A plain copy of the whole tensor. Every rank must ask for it."""
+        """A plain copy of the whole tensor, on the CPU unless it rests on the device. Every rank must ask for it."""
         return self._cut_from(self.piece.gather())
 
     @property  # type: ignore[override]
@@ -73,7 +79,8 @@ class ShardedTensor(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+        within_reach = values.is_cpu or values.device == self.device
+        if (values.shape, values.dtype) != (self.shape, self.dtype) or not within_reach:
             raise RuntimeError(
                 f"'{self.piece.split.name}' is sharded, so its shape, dtype and device are fixed. Resize or cast "
                 "the model before wrapping it, and choose `device` and `compute_dtype` when you do."
@@ -96,7 +103,7 @@ class ShardedTensor(Tensor):
         return self.whole().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self.whole().numpy(force=force)
+        array = self.whole().cpu().numpy(force=force)
         array.flags.writeable = False  # It is a copy, so a write would be lost.
         return array
 
@@ -200,18 +207,33 @@ def _elementwise(operation: Any, args: Any, kwargs: dict) -> Any:
         return args[0] if name == "zero_" else None
 
     pieces = {id(each): each.piece.load(writing=True) for each in written}
+    leader = written[0] if written else first  # The work is done where this one's piece is.
+    if not written:
+        pieces[id(first)] = first.piece.load()
+    place = pieces[id(leader)].device
 
     def local(operand: Tensor) -> Tensor:
-        if isinstance(operand, ShardedTensor):
-            return pieces[id(operand)] if id(operand) in pieces else operand.piece.load()
-        return operand.expand(first.shape).reshape(-1)[split.span.start : split.span.stop] if operand.ndim else operand
+        if id(operand) in pieces:
+            values = pieces[id(operand)]
+        elif isinstance(operand, ShardedTensor):
+            values = operand.piece.load()
+        elif operand.ndim:
+            values = operand.expand(first.shape).reshape(-1)[split.span.start : split.span.stop]
+        else:
+            values = operand
+        if values.device != place and id(operand) in pieces:
+            pieces[id(operand)] = values = values.to(place)
+        return values if values.device == place else values.to(place)
 
+    reported = kwargs.get("device") or first.device
+    if kwargs.get("device") == split.ranks.device:
+        kwargs = kwargs | {"device": place}
     result = operation(*map_tensors(local, args), **map_tensors(local, kwargs))
     for each in written:
         _store(each.piece, pieces[id(each)])
     if written:
         return map_tensors(lambda _: written[0], result)
-    return map_tensors(lambda values: _adopt(values, first, lasting=name in _ALLOCATING), result)
+    return map_tensors(lambda values: _adopt(values, first, reported, lasting=name in _ALLOCATING), result)
 
 
 def _store(piece: Piece, values: Tensor | None) -> None:
@@ -220,13 +242,13 @@ def _store(piece: Piece, values: Tensor | None) -> None:
         piece.split.ranks.sequencer.writes[piece.split.name] += 1
 
 
-def _adopt(values: Tensor, like: ShardedTensor, lasting: bool) -> ShardedTensor:
+def _adopt(values: Tensor, like: ShardedTensor, device: torch.device, lasting: bool) -> ShardedTensor:
     split = like.piece.split
-    home = Private(values, "device" if like.piece.home.tier == "device" else "cpu")
+    home = Private.beside(like.piece, values)
     if lasting:
         split.tiers.require_room(home.tier, "optimizer", values.nbytes)
         split.tiers.charge(home, home.tier, "optimizer", values.nbytes)
-    return ShardedTensor(Piece(split, home), torch.empty(like.shape, dtype=values.dtype, device="meta"), values.device)
+    return ShardedTensor(Piece(split, home), torch.empty(like.shape, dtype=values.dtype, device="meta"), device)
 
 
 def _elementwise_on_lists(operation: Any, args: Any, kwargs: dict) -> Any:
@@ -253,35 +275,48 @@ def _norm(operation: Any, args: Any, kwargs: dict) -> Any:
 
 def _unscale(operation: Any, args: Any, kwargs: dict) -> None:
     gradients, found_inf, inverse_scale = args
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()  # The stock scaler copies both scalars to the host without waiting.
+    overflowed = False
     for gradient in gradients:
-        if isinstance(gradient, ShardedTensor):
-            operation([values := gradient.piece.load(writing=True)], found_inf, inverse_scale)
+        sharded = isinstance(gradient, ShardedTensor)
+        values = gradient.piece.load(writing=True) if sharded else gradient
+        found = torch.zeros_like(found_inf, device=values.device)
+        operation([values], found, inverse_scale.to(values.device))
+        overflowed |= bool(found)
+        if sharded:
             gradient.piece.store(values)
             ranks = gradient.piece.split.ranks
-        else:
-            operation([gradient], found_inf, inverse_scale)
-    found_inf.fill_(ranks.maximum("check for overflow", found_inf.item()))
+    found_inf.fill_(ranks.maximum("check for overflow", float(overflowed or bool(found_inf))))
 
 
 def _on_whole_tensors(operation: Any, args: Any, kwargs: dict) -> Any:
+    written = _written(operation, args, kwargs)
+    place = _where_to_compute(tensors_in((args, kwargs)), written, kwargs)
     flats: dict[Piece, Tensor] = {}
 
     def whole(operand: Tensor) -> Tensor:
         if not isinstance(operand, ShardedTensor):
-            return operand
+            return operand.to(place) if operand.ndim or not operand.is_cpu else operand
         if operand.piece not in flats:
-            flats[operand.piece] = operand.piece.gather()
+            flats[operand.piece] = operand.piece.gather().to(place)
         return operand._cut_from(flats[operand.piece])
 
     result = operation(*map_tensors(whole, args), **map_tensors(whole, kwargs))
-    written = _written(operation, args, kwargs)
     for piece in (each.piece for each in written if isinstance(each, ShardedTensor)):
         if torch.Tag.nondeterministic_seeded in operation.tags:  # Ranks may be seeded differently.
             piece.split.ranks.broadcast_from_first(flats[piece])
         piece.store(flats[piece][piece.split.span.start : piece.split.span.stop])
     return written[0] if written and isinstance(result, Tensor) else result
+
+
+def _where_to_compute(operands: list[Tensor], written: list[Tensor], kwargs: dict) -> torch.device:
+    """Where the caller's own tensors are, so that weights can meet CPU tensors too. Else the reported device."""
+    if kwargs.get("generator"):
+        return kwargs["generator"].device
+    floating = [each for each in operands if each.ndim and each.is_floating_point()]
+    plain = [each for each in (*written, *floating) if not isinstance(each, ShardedTensor)]
+    if plain:
+        return plain[0].device
+    return kwargs.get("device") or next(each.device for each in operands if isinstance(each, ShardedTensor))
 
 
 def _written(operation: Any, args: Any, kwargs: dict) -> list[Any]:

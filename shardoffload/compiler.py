@@ -1,0 +1,19 @@
+"""Keeps `torch.compile` out of the library.
+
+Votes, streams, weak references and callbacks mean nothing in a graph, and tracing them crashes. Any of the library's
+functions may be called from compiled code, by a user or by autograd, so whole files are hidden and not single calls.
+"""
+
+from functools import cache
+from pathlib import Path
+
+from shardoffload import torch_private
+
+_PACKAGE = Path(__file__).parent
+# This file stands in for the `forward` of linear layers and embeddings, where the graph must not break.
+_TRACEABLE = _PACKAGE / "sharding" / "deferred.py"
+
+
+@cache
+def keep_compiler_out() -> None:
+    torch_private.hide_from_compiler(str(path) for path in _PACKAGE.rglob("*.py") if path != _TRACEABLE)
