@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from accelerate import Accelerator, DistributedType
+import torch
+from accelerate import Accelerator, DistributedType, PartialState
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardoffload.checkpoint import load_checkpoint, save_checkpoint
 from shardoffload.integrations import adapting
+from shardoffload.memory import Device
 from shardoffload.model import ShardedOffloadModel, pop_model_keywords
 
 _DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
@@ -40,10 +42,20 @@ class ShardedOffloadAccelerator(Accelerator):
                 "Without GPUs, pass cpu=True to the accelerator, or use_cpu=True in the training arguments."
             )
         adapting.speed_up_scaler(self.scaler)
+        if isinstance(device := self._model_keywords.get("device"), Device):
+            self._follow_simulated_device(device.torch_device)
 
     def shard(self, model: nn.Module) -> ShardedOffloadModel:
         """The model's wrapper, made now if it has none. `prepare` does this first."""
+        if (wrapped := adapting.wrapper_of(model)) is not None:
+            self._follow_simulated_device(wrapped.device)
         return adapting.shard_once(model, self.device, self._model_keywords)
+
+    def _follow_simulated_device(self, device: torch.device) -> None:
+        """Accelerate knows only real devices. It has chosen the CPU, but batches and autocast belong with the model."""
+        if self.device.type == "cpu" and device.type not in ("cpu", "cuda"):
+            PartialState().device = device
+            self.state.device = device
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False

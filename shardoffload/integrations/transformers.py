@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from shardoffload.checkpoint import load_checkpoint, save_checkpoint
@@ -34,6 +34,7 @@ class ShardedOffloadMixin(Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._model_keywords = pop_model_keywords(kwargs)
+        _load_named_models_on_the_host(*args, **kwargs)
         super().__init__(*map(adapting.unwrap, args), **{key: adapting.unwrap(value) for key, value in kwargs.items()})
 
     @property
@@ -57,6 +58,8 @@ class ShardedOffloadMixin(Trainer):
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         sharded = self.accelerator.shard(model)
+        if device.type != sharded.device.type:  # A simulated device, which the accelerator has taken up.
+            vars(self.args)["_setup_devices"] = sharded.device
         if self.args.fp16_full_eval or self.args.bf16_full_eval:  # Evaluation would fail, but only after training.
             dtype = torch.float16 if self.args.fp16_full_eval else torch.bfloat16
             if sharded.dtype != dtype:
@@ -114,6 +117,14 @@ class ShardedOffloadMixin(Trainer):
 
 class ShardedOffloadTrainer(ShardedOffloadMixin):
     """A `Trainer` that also takes `ShardedOffloadModel`'s keywords, or a model that is already wrapped."""
+
+
+def _load_named_models_on_the_host(*args: Any, **kwargs: Any) -> None:
+    """In a single process, TRL would load a model that it is given by name with `device_map="auto"`, onto the GPU."""
+    model = args[0] if args else kwargs.get("model")
+    config = next((each for each in (*args, *kwargs.values()) if isinstance(each, TrainingArguments)), None)
+    if isinstance(model, str) and config is not None and hasattr(config, "model_init_kwargs"):
+        config.model_init_kwargs = {"device_map": None, **(config.model_init_kwargs or {})}
 
 
 def _frozen_weights_to_save(module: nn.Module) -> bool | list[str]:
