@@ -19,6 +19,7 @@ from finetuning.data import Data, fingerprint
 from finetuning.job import Job
 from finetuning.training import Trainer
 from shardoffload import CheckpointError, load_checkpoint, save_checkpoint
+from shardoffload.checkpoint.files import exists
 from shardoffload.checkpoint.manifest import MANIFEST, read_manifest, sweep
 
 RECORD = "finetune-run.json"
@@ -37,7 +38,7 @@ class Output:
         with ExitStack() as held:
             self._job.on_first_rank("use --output", partial(self._claim, held))
             with self._job.together("use --output"):
-                if not (self._folder / RECORD).exists():
+                if not exists(self._folder / RECORD):
                     raise JobError(f"{self._folder} is not rank 0's folder. Use one that all hosts share.")
             self._held = held.pop_all()
         return self

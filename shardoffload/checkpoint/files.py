@@ -7,7 +7,7 @@ import mmap
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +43,8 @@ DTYPES = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _BATCH_BYTES = 2**23  # that pass through the page cache before it is told to let them go
+# What file systems that cannot sync a folder answer, and what opening one that may only be entered does.
+_FOLDER_CANNOT_BE_SYNCED = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES}
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def write_safetensors(
             size += file.write(data)
             del data  # Or two tensors would be alive during the next read.
             if size - flushed >= _BATCH_BYTES:  # The disk starts now, and not at the final sync.
-                os.posix_fadvise(file.fileno(), flushed, size - flushed, os.POSIX_FADV_DONTNEED)
+                with suppress(OSError):  # It is only advice, which not every file system takes.
+                    os.posix_fadvise(file.fileno(), flushed, size - flushed, os.POSIX_FADV_DONTNEED)
                 flushed = size
                 progress()
     return {"size": size, "header": {"size": len(header), "checksum": checksum(header)}, "tensors": placed}
@@ -110,12 +113,41 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def sync(path: Path) -> None:
-    """Makes a file's contents, or a folder's entries, survive a loss of power."""
-    descriptor = os.open(path, os.O_RDONLY)
+    """Makes a file's contents survive a loss of power, or a folder's entries where the file system can."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _FOLDER_CANNOT_BE_SYNCED or not path.is_dir():
+            raise
+
+
+def exists(path: Path) -> bool:
+    """Whether a path exists, even if another host has only just made it.
+
+    NFS remembers that a name was missing until the folder that holds it is opened again.
+    """
+    if os.path.lexists(path):
+        return True
+    if path.parent == path or not exists(path.parent):
+        return False
+    with suppress(OSError), os.scandir(path.parent) as entries:
+        next(entries, None)
+    return os.path.lexists(path)
+
+
+def size_of(path: Path) -> int | None:
+    """The size of a file that another host may have written, or `None` if it is missing.
+
+    NFS answers `stat` from a cache for up to a minute, and asks the server when a file is opened.
+    """
+    if not exists(path):
+        return None
+    with open_regular(path) as file:
+        return os.fstat(file.fileno()).st_size
 
 
 def make_folder(folder: Path) -> None:
@@ -130,6 +162,8 @@ def make_folder(folder: Path) -> None:
 def open_regular(path: Path) -> BinaryIO:
     """Opens a file for reading, unless it is a link, which could lead anywhere, or a pipe, which could hang."""
     try:
+        if not exists(path):
+            raise FileNotFoundError
         if not stat.S_ISREG(path.lstat().st_mode):
             raise CheckpointError(f"{path} is a link or a special file. Copy the file itself into the folder.")
         return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW))

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shardoffload.checkpoint.files import checksum, make_folder, new_file, open_regular, sync
+from shardoffload.checkpoint.files import checksum, exists, make_folder, new_file, open_regular, size_of, sync
 from shardoffload.errors import CheckpointError
 
 FORMAT = "shardoffload-checkpoint"
@@ -33,7 +33,7 @@ class _NewerFormatError(CheckpointError):
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
-    if not path.exists():
+    if not exists(path):
         raise CheckpointError(f"{folder} holds no checkpoint: {MANIFEST} is missing. Did a save finish there?")
     with open_regular(path) as file:
         text = file.read()
@@ -80,7 +80,7 @@ def claim(folder: Path) -> None:
 def publish(folder: Path, content: Manifest) -> None:
     """Makes files that are already on the disk the folder's checkpoint. See Note [Publishing]."""
     for name, file in content["files"].items():
-        if not (folder / name).exists() or (folder / name).stat().st_size != file["size"]:
+        if size_of(folder / name) != file["size"]:
             raise CheckpointError(f"{folder / name} changed during the save. Is another job saving there?")
     manifest = {"format": FORMAT, "version": VERSION, "checksum": _BLANK_CHECKSUM.decode(), **content}
     text = json.dumps(manifest).encode()
@@ -96,7 +96,7 @@ def publish(folder: Path, content: Manifest) -> None:
 def sweep(folder: Path) -> None:
     """Removes our files that the manifest does not name. With a damaged one, they all stay."""
     with suppress(CheckpointError, OSError):
-        _remove_debris(folder, read_manifest(folder)["files"] if (folder / MANIFEST).exists() else ())
+        _remove_debris(folder, read_manifest(folder)["files"] if exists(folder / MANIFEST) else ())
 
 
 def _remove_debris(folder: Path, in_use: Collection[str]) -> None:

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import Any, cast
 
 from shardoffload.checkpoint import manifest, snapshot
 from shardoffload.checkpoint.contents import Contents, Piece
-from shardoffload.checkpoint.files import Source, write_safetensors
+from shardoffload.checkpoint.files import Source, exists, write_safetensors
 from shardoffload.checkpoint.state import Optimizers, unwrap_model, unwrap_optimizers
 from shardoffload.checkpoint.task import Task, collector_paused
 from shardoffload.comm import Ranks
@@ -107,11 +107,7 @@ class _Save:
         return self.folder / f"{self.described['id']}-rank{rank:05}.{suffix}"
 
     def check_folder_is_shared(self) -> None:
-        # NFS may remember that a new folder did not exist, until its parent is listed again.
-        for each in (self.folder.parent, self.folder):
-            with suppress(OSError):
-                next(each.iterdir(), None)
-        if not (self.folder / f"{self.described['id']}-started").exists():
+        if not exists(self.folder / f"{self.described['id']}-started"):
             raise CheckpointError(
                 f"{self.folder} is not the folder that rank 0 sees. Give every rank the same path, on a file "
                 "system that all hosts share."
