@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardoffload import torch_private
 from shardoffload.buckets import GradBucket
 from shardoffload.memory import Device, Event
+from shardoffload.memory.forks import pages_shared_with_forks
 from shardoffload.memory.pages import anonymous_pages, pinned, tensor_over
 from shardoffload.offload.downloads import Downloads, is_plain_on, laid_out_like
 from shardoffload.offload.interfaces import Arrival
@@ -97,7 +98,8 @@ class HostCopy:
     @torch.inference_mode(False)
     def _flatten(self, bucket: int) -> Tensor:
         layout, parameters = self._layout.buckets[bucket], self._parameters[bucket]
-        pages = anonymous_pages(layout.size * layout.dtype.itemsize)
+        nbytes = layout.size * layout.dtype.itemsize
+        pages = pages_shared_with_forks(nbytes) if self._device.pin else anonymous_pages(nbytes)
         flat = tensor_over(pages, layout.size, layout.dtype, pinned(pages, self._device.pin))
         for parameter, view in zip(parameters, self._views(bucket, flat), strict=True):
             # DLPack gives each a storage object of its own, so that savers do not take them for tied.

@@ -4,7 +4,8 @@ import math
 import mmap
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -14,6 +15,13 @@ from shardoffload.memory.linux import MADV_WIPEONFORK, advise
 
 # Called with fresh pages before their first use. What it returns is called before they are unmapped.
 Pin = Callable[[Tensor], Callable[[], None]]
+
+# NVIDIA's drivers from 580 on refuse 512 GiB in one call, however much they take in several.
+MOST_BYTES_PINNED_AT_ONCE = 2**36
+
+
+def in_whole_pages(nbytes: int) -> int:
+    return nbytes + -nbytes % mmap.PAGESIZE
 
 
 def anonymous_pages(nbytes: int, inherited: bool = True) -> mmap.mmap:
@@ -38,9 +46,24 @@ def tensor_over(pages: Any, numel: int, dtype: torch.dtype, when_dropped: Callab
         return torch.frombuffer(view, dtype=dtype, count=numel)
 
 
-def pinned(pages: mmap.mmap, pin: Pin | None) -> Callable[[], None]:
-    """Pins the pages, if there is a device to pin them for, and returns the call that undoes it."""
-    return pin(torch.frombuffer(pages, dtype=torch.uint8)) if pin else lambda: None
+def pinned(pages: mmap.mmap, pin: Pin | None, regions: Sequence[int] = ()) -> Callable[[], None]:
+    """Pins all the pages or none, if there is a device to pin them for, and returns the call that undoes it.
+
+    `regions` are the sizes, in whole pages, of consecutive parts that no copy reaches out of. A huge range is pinned
+    in pieces, and is cut only between regions, because CUDA may refuse a copy that spans two pieces.
+    """
+    if pin is None:
+        return lambda: None
+    pieces: list[int] = []
+    for nbytes in regions or [len(pages)]:
+        if pieces and pieces[-1] + nbytes <= MOST_BYTES_PINNED_AT_ONCE:
+            pieces[-1] += nbytes
+        else:
+            pieces.append(nbytes)
+    with ExitStack() as undo:
+        for piece in torch.frombuffer(pages, dtype=torch.uint8).split(pieces):
+            undo.callback(pin(piece))
+        return undo.pop_all().close
 
 
 class Pool:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from shardoffload.comm import GlooMailboxes, Ranks, SharedMailboxes, map_shared
 from shardoffload.memory import Device, Slab, Tiers
 from shardoffload.memory.host import HEADROOM, available_memory, keep_freed_memory, return_freed_memory, staying_on
-from shardoffload.memory.pages import pinned, tensor_over
+from shardoffload.memory.pages import in_whole_pages, pinned, tensor_over
 from shardoffload.meter import Meter
 from shardoffload.offload import Engine, SavedTensorOffloadContext
 from shardoffload.offload.structure import replace_buffers
@@ -116,11 +116,13 @@ def _map_shared_regions(layout: Layout, plan: MemoryPlan, ranks: Ranks, device: 
         wanted[_MAILBOXES] = (SharedMailboxes.bytes_needed(ranks.shard_size, mailbox_bytes(layout)), torch.uint8)
     if not wanted:
         return {}
-    sizes = [numel * dtype.itemsize for numel, dtype in wanted.values()]
+    sizes = [in_whole_pages(numel * dtype.itemsize) for numel, dtype in wanted.values()]
     if (pages := map_shared(ranks, sum(sizes))) is None:
         return None
-    parts = tensor_over(pages, sum(sizes), torch.uint8, pinned(pages, device.pin)).split(sizes)
-    return {key: part.view(dtype).data for (key, (_, dtype)), part in zip(wanted.items(), parts, strict=True)}
+    with together(ranks, "pin shared memory"):
+        parts = tensor_over(pages, sum(sizes), torch.uint8, pinned(pages, device.pin, sizes)).split(sizes)
+    regions = zip(wanted.items(), parts, strict=True)
+    return {key: part.view(dtype)[:numel].data for (key, (numel, dtype)), part in regions}
 
 
 def _on_host(layout: Layout, shared: Tensor | None, ranks: Ranks, tiers: Tiers) -> HostTransport:
