@@ -18,6 +18,8 @@ hosts=$1 first_host=$2
 shift 2
 
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${SAVE_SECONDS:-300}
+host_options=$(python3 "$(dirname "$0")/host_options.py" "$first_host")
+read -ra host_options <<<"$host_options"
 
 # With exec, a signal for this script reaches torchrun, which hands it to the ranks.
 exec torchrun \
@@ -25,6 +27,7 @@ exec torchrun \
     --nproc-per-node "${RANKS_PER_HOST:-gpu}" \
     --rdzv-backend c10d \
     --rdzv-endpoint "$first_host" \
+    "${host_options[@]}" \
     --rdzv-id "${JOB_ID:-finetune}" \
     --max-restarts "${MAX_RESTARTS:-3}" \
     --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \

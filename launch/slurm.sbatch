@@ -4,6 +4,9 @@
 #
 #   sbatch --nodes 2 --gpus-per-node 8 launch/slurm.sbatch --model NAME --data FILE --output SHARED_FOLDER ...
 #
+# To stop it with a save, run `scancel --signal=USR1 JOB`. Plain scancel kills the ranks after the cluster's KillWait,
+# 30 seconds by default, which no job can extend. A save that is cut short leaves the one before it in place.
+#
 #SBATCH --job-name=finetune
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
@@ -20,13 +23,18 @@ export JOB_ID=$SLURM_JOB_ID
 export SAVE_SECONDS=${SAVE_SECONDS:-480}
 export TQDM_MININTERVAL=60  # The progress bar goes to a file.
 
+kill_wait=$(scontrol show config | sed -n 's/^KillWait *= *//p') || true
+echo "To stop with a save: scancel --signal=USR1 $SLURM_JOB_ID (plain scancel allows only ${kill_wait:-30 sec})"
+
 # In the background, because bash runs no trap while it waits for a foreground command.
 srun --kill-on-bad-exit=0 launch/multinode.sh "${#hosts[@]}" "${hosts[0]}:$port" "$@" &
 srun_pid=$!
 
 out_of_time=false
 trap 'out_of_time=true; kill -USR1 "$srun_pid"' USR1
-trap true TERM  # On scancel or preemption the ranks save too, and leaving now would end the job.
+# On scancel or preemption the ranks try to save too, and leaving now would end the job. A cancelled job must not come
+# back, even in its last ten minutes.
+trap 'out_of_time=false' TERM
 
 while true; do  # A trap ends the wait early.
     wait "$srun_pid" && exit 0 || status=$?
