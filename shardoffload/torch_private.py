@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -134,6 +135,30 @@ def _if_given(hook: Callable, gradient: Tensor | None) -> Tensor | None:
 def _if_it_has_one(hook: Callable, parameter: Tensor) -> None:
     if parameter.grad is not None:
         hook(parameter)
+
+
+def new_group_of_members(
+    name: str, members: list[int], backend: str, store: dist.Store, timeout: timedelta
+) -> dist.ProcessGroup:
+    """A process group that only its members call for. `members` are global ranks, in the new group's order.
+
+    `new_group` cannot do this. With `use_local_synchronization` it names the group after how many groups this rank
+    is in, which may differ between members. And if the default group is bound to a device, it splits that group's
+    NCCL communicator, for which all its ranks must call.
+    """
+    c10d: Any = dist.distributed_c10d
+    world: Any = dist.group.WORLD
+    bound = world.bound_device_id
+    world.bound_device_id = None
+    try:
+        rank = members.index(world.rank())
+        group, _ = c10d._new_process_group_helper(
+            len(members), rank, members, dist.Backend(backend), store, name, timeout=timeout, group_desc="shardoffload"
+        )
+    finally:
+        world.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {member: rank for rank, member in enumerate(members)}
+    return group
 
 
 def written_arguments(operation: Any) -> list[tuple[int, str]]:

@@ -7,19 +7,17 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Self
 
-import torch
 from tqdm import tqdm
 
 from finetuning import JobError
-from shardoffload.comm import Ranks, join_default_group
+from shardoffload.comm import join_ranks
 
 
 class Job:
     """Talks over the model's own control channel, so a dead or stuck rank is named here too."""
 
     def __init__(self, timeout: timedelta) -> None:
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        group = Ranks(join_default_group(device, timeout), device, timeout)
+        _, group = join_ranks(device=None, group=None, timeout=timeout)  # The model will find the same GPU current.
         self.rank, self.ranks = group.rank, group.size
         self.gather: Callable[[str, Any], list[Any]] = group.gather
 

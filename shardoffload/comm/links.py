@@ -10,10 +10,12 @@ import secrets
 import socket
 import weakref
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+
+from shardoffload.comm import network
+from shardoffload.errors import RankError
 
 FAN_OUT = 8
 _CONNECT_SECONDS = 60
@@ -66,21 +68,16 @@ class Link:
         return json.loads(line)
 
 
-def host_identity() -> str:
-    """Equal for processes that share a kernel and a network, whatever their host names say."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/net").readlink())
-
-
 def connect_trees(group: dist.ProcessGroup, one_host: bool, count: int) -> list[tuple[Link | None, list[Link]]]:
     """This rank's link to its parent and those to its children, in each of `count` trees."""
     rank, size = group.rank(), group.size()
     children = range(FAN_OUT * rank + 1, min(FAN_OUT * (rank + 1) + 1, size))
-    address, secret = "127.0.0.1" if one_host else _reachable_address(), secrets.token_hex(16)
+    address = "127.0.0.1" if one_host else _reachable_address(group)
+    secret = secrets.token_hex(16)
     both_families = not one_host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both_families else socket.AF_INET
     with socket.create_server((address if one_host else "", 0), family=family, dualstack_ipv6=both_families) as server:
-        invitations: list[Any] = [None] * size
-        dist.all_gather_object(invitations, (address, server.getsockname()[1], secret), group)
+        invitations = _all_gather((address, server.getsockname()[1], secret), group)
         parents = [_call(invitations, rank, tree) if rank else None for tree in range(count)]
         server.settimeout(_CONNECT_SECONDS)
         callers: dict[tuple[int, int], Link] = {}
@@ -92,7 +89,10 @@ def connect_trees(group: dist.ProcessGroup, one_host: bool, count: int) -> list[
 def _call(invitations: list[Any], rank: int, tree: int) -> Link:
     parent = (rank - 1) // FAN_OUT
     address, port, secret = invitations[parent]
-    link = Link(socket.create_connection((address, port), _CONNECT_SECONDS), parent)
+    try:
+        link = Link(socket.create_connection((address, port), _CONNECT_SECONDS), parent)
+    except OSError as error:
+        raise OSError(f"rank {parent} at {address}, port {port}: {error}") from error
     link.socket.sendall(secret.encode())
     link.send([tree, rank])
     return link
@@ -110,11 +110,19 @@ def _answer(server: socket.socket, secret: str, callers: dict[tuple[int, int], L
     connection.close()  # Not one of ours.
 
 
-def _reachable_address() -> str:
-    """This host's address on the way to the rendezvous host. Connecting a datagram socket sends nothing."""
-    master = os.environ.get("MASTER_ADDR", socket.gethostname())
-    family, kind, _, _, target = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(target)
-        address = probe.getsockname()[0]
-    return master if address.startswith("127.") or address == "::1" else address
+def _reachable_address(group: dist.ProcessGroup) -> str:
+    """This host's address for the others. If any host has none, all ranks raise."""
+    address = network.reachable_address(_all_gather(network.address_toward_master(), group))
+    addresses = _all_gather(address, group)
+    if address is None or None in addresses:
+        raise RankError(
+            f"The ranks are on several hosts, but rank {addresses.index(None)}'s has no address except loopback. "
+            "Give it a network interface that the other hosts can reach."
+        )
+    return address
+
+
+def _all_gather(value: Any, group: dist.ProcessGroup) -> list[Any]:
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group)
+    return values

@@ -1,12 +1,13 @@
 """The ranks that train one model together, and what they can do as a group."""
 
-import atexit
 import json
 import math
 import os
-import sys
+import secrets
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -16,58 +17,85 @@ from torch import Tensor
 
 from shardoffload import torch_private
 from shardoffload.buckets import as_bytes
-from shardoffload.comm.rendezvous import fresh_store
+from shardoffload.comm import backends, network
 from shardoffload.comm.sequencer import Sequencer
+from shardoffload.errors import MemoryBudgetError
 
 _STAGING_ELEMENTS = 2**24  # of a host tensor that has to travel through the device
 
-_alone = Sequencer(None)
-_sequencers: weakref.WeakKeyDictionary[dist.ProcessGroup, Sequencer] = weakref.WeakKeyDictionary()
-_subgroups: weakref.WeakKeyDictionary[Sequencer, dict[range, dist.ProcessGroup]] = weakref.WeakKeyDictionary()
+
+@dataclass
+class _GroupState:
+    """What the models that are wrapped on one process group share."""
+
+    sequencer: Sequencer
+    subgroups: dict[tuple[range, str], dist.ProcessGroup] = field(default_factory=dict)  # by members and backend
+    connected: set[int] = field(default_factory=set)  # the values of `shard_size` whose communicators are in use
 
 
-def join_default_group(device: torch.device, timeout: timedelta) -> dist.ProcessGroup | None:
-    """The default process group, created from torchrun's environment if need be. `None` under plain python."""
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        # NCCL refuses ranks that share a GPU.
-        own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
-        backend = "cpu:gloo,cuda:nccl" if own_gpu else "gloo"
-        store, rank, size = fresh_store(timeout)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        atexit.register(_leave_default_group)
-    return dist.group.WORLD
+_alone = _GroupState(Sequencer(None))
+_states: weakref.WeakKeyDictionary[dist.ProcessGroup, _GroupState] = weakref.WeakKeyDictionary()
 
 
-def _leave_default_group() -> None:
-    # After an uncaught exception, NCCL could wait here for ranks that have yet to hear of it.
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
-        for sequencer in _sequencers.values():
-            sequencer.resign()  # It could also wait for ranks that are waiting for this one's vote.
-        dist.destroy_process_group()
+def resign_from_all_groups() -> None:
+    for state in _states.values():
+        state.sequencer.resign()
 
 
 class Ranks:
-    """Each run of `shard_size` consecutive ranks holds one whole model. The runs are replicas."""
+    """The ranks of one model, and the process groups that carry its tensors.
+
+    Each run of `shard_size` consecutive ranks holds one whole model. The runs are replicas. Small values can be
+    exchanged from the start, and tensors once `split_into_replicas` has set the groups up.
+    """
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device, timeout: timedelta) -> None:
-        self._group, self.device = group, device
-        self._carries_host_tensors = group is None or "cpu:" in dist.get_backend_config(group)
+        self._group = group
+        self.device = device
         if device.type == "cpu" and not self._carries_host_tensors:
             raise ValueError("The process group cannot carry CPU tensors. Use gloo, or compute on a GPU.")
-        if group is not None and group not in _sequencers:
-            _sequencers[group] = Sequencer(group)
-        self.sequencer = _alone if group is None else _sequencers[group]
+        if group is not None and group not in _states:
+            _states[group] = _GroupState(Sequencer(group))
+        self._state = _alone if group is None else _states[group]
+        self.sequencer = self._state.sequencer
         self.sequencer.timeout = timeout
-        self.meet, self.report_progress = self.sequencer.meet, self.sequencer.report_progress
-        self.rank, self.size = self.sequencer.rank, self.sequencer.size
+        self.meet = self.sequencer.meet
+        self.report_progress = self.sequencer.report_progress
+        self.rank = self.sequencer.rank
+        self.size = self.sequencer.size
         self.on_this_host = self.sequencer.hosts.count(self.sequencer.hosts[self.rank])
-        self.split_into_replicas(self.size)
 
     def split_into_replicas(self, shard_size: int) -> None:
-        self.shard_size, self.shard_rank = shard_size, self.rank % shard_size
-        self.replicas, self.first_of_replica = self.size // shard_size, self.rank - self.shard_rank
-        self.shard_group = self._subgroup(range(self.first_of_replica, self.first_of_replica + shard_size))
-        self._replica_group = self._subgroup(range(self.shard_rank, self.size, shard_size))
+        """Makes and connects the process groups. Every rank calls it once, with the same `shard_size`."""
+        self.shard_size = shard_size
+        self.shard_rank = self.rank % shard_size
+        self.replicas = self.size // shard_size
+        self.first_of_replica = self.rank - self.shard_rank
+        self.shard_group: dist.ProcessGroup | None = None
+        self._replica_group: dist.ProcessGroup | None = None
+        if self._group is None or self.size == 1:
+            return
+        offers = self.gather("compare GPUs", backends.make_offer(self.device))
+        if backend := backends.backend_to_replace(self._group, offers):
+            self._group = self._new_group(self._group, range(self.size), backend)
+        self.shard_group = self._subgroup(self._group, range(self.first_of_replica, self.first_of_replica + shard_size))
+        self._replica_group = self._subgroup(self._group, range(self.shard_rank, self.size, shard_size))
+        uses_nccl = backends.backend_for(self._group, self.device.type) == "nccl"
+        if uses_nccl and shard_size not in self._state.connected:
+            self._use_communicators()
+            self._state.connected.add(shard_size)
+
+    def count_sharing_cores(self) -> int:
+        """How many ranks, this one included, may run on any of this rank's cores."""
+        hosts = self.sequencer.hosts
+        mine = sum(1 << core for core in os.sched_getaffinity(0))
+        masks = self.gather("compare cores", hex(mine))
+        pairs = zip(hosts, masks, strict=True)
+        return sum(1 for host, mask in pairs if host == hosts[self.rank] and int(mask, 16) & mine)
+
+    def predates_default_group(self) -> bool:
+        """Whether this is a lone rank only because the job's process group came later."""
+        return self._group is None and dist.is_initialized() and dist.get_world_size() > 1
 
     def each_replica_is_on_one_host(self) -> bool:
         hosts = self.sequencer.hosts
@@ -135,14 +163,54 @@ class Ranks:
             collective(staged := part.to(self.device))
             part.copy_(staged)
 
-    def _subgroup(self, members: range) -> dist.ProcessGroup | None:
-        if self._group is None or len(members) in (1, self.size):
-            return self._group if len(members) > 1 else None
-        made = _subgroups.setdefault(self.sequencer, {})
-        if members not in made:
-            made[members] = dist.new_group(
-                [dist.get_global_rank(self._group, member) for member in members],
-                timeout=self.sequencer.timeout,
-                use_local_synchronization=True,  # Ranks outside our group are not here to take part.
+    # Process groups
+
+    @property
+    def _carries_host_tensors(self) -> bool:
+        return self._group is None or backends.backend_for(self._group, "cpu") is not None
+
+    def _subgroup(self, parent: dist.ProcessGroup, members: range) -> dist.ProcessGroup | None:
+        if len(members) == 1:
+            return None
+        if len(members) == self.size:
+            return parent
+        backend = dist.get_backend(parent)
+        if backend == dist.Backend.MPI:
+            raise ValueError("shard_size cannot divide an MPI process group. Make the group with gloo or NCCL.")
+        return self._new_group(parent, members, backend)
+
+    def _new_group(self, parent: dist.ProcessGroup, members: range, backend: str) -> dist.ProcessGroup:
+        """Every rank calls it at the same point, each for the group that it is a member of."""
+        if (members, backend) not in self._state.subgroups:
+            # A restarted job may find its old keys in the store, so the name is one that was never used.
+            name = f"shardoffload-{self.meet('name a process group', secrets.token_hex(8))}-{members.start}"
+            if self.on_this_host < self.size:
+                addresses = self.gather("compare addresses", network.address_toward_master())
+                network.point_gloo_at(network.reachable_address(addresses))
+            self._state.subgroups[members, backend] = torch_private.new_group_of_members(
+                name,
+                [dist.get_global_rank(parent, member) for member in members],
+                backend,
+                parent.get_group_store(),
+                self.sequencer.timeout,
             )
-        return made[members]
+        return self._state.subgroups[members, backend]
+
+    def _use_communicators(self) -> None:
+        """Runs each collective that training may need, so that NCCL allocates before the model fills the GPU."""
+        buffer = None
+        with suppress(torch.OutOfMemoryError):  # All ranks must hear of it, or they would wait in the collective.
+            buffer = backends.allocate_first_messages(self.size, self.device)
+        allocated = self.gather("connect the GPUs", buffer is not None)
+        if buffer is None or not all(allocated):
+            raise MemoryBudgetError(
+                f"Rank {allocated.index(False)}'s GPU is full before the model is wrapped, and NCCL needs room on it. "
+                "Build the model on the CPU, and check that no other process is using that GPU."
+            )
+        for group, collectives in [
+            (self._group, ["broadcast"]),
+            (self.shard_group, ["broadcast", "all_gather", "reduce_scatter", "all_to_all"]),
+            (self._replica_group, ["all_reduce"]),
+        ]:
+            if group is not None:
+                backends.use_collectives(group, collectives, buffer)

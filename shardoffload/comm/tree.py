@@ -9,7 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardoffload.comm.links import Link, connect_trees, host_identity
+from shardoffload.comm.links import Link, connect_trees
+from shardoffload.comm.network import host_identity
 from shardoffload.comm.watchdog import Watchdog
 from shardoffload.errors import RankError
 

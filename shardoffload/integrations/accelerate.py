@@ -11,10 +11,13 @@ from accelerate import Accelerator, DistributedType, PartialState
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardoffload import launchers
 from shardoffload.checkpoint import load_checkpoint, save_checkpoint
-from shardoffload.integrations import adapting
+from shardoffload.integrations import adapting, overrides
 from shardoffload.memory import Device
 from shardoffload.model import ShardedOffloadModel, pop_model_keywords
+
+overrides.require_unchanged(Accelerator)
 
 _DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
@@ -36,11 +39,12 @@ class ShardedOffloadAccelerator(Accelerator):
                 "shardoffload runs on CPUs and CUDA GPUs, and does not combine with FSDP, DeepSpeed, Megatron, a "
                 "parallelism_config or fp8. Take those out of the script and of Accelerate's configuration."
             )
-        if (launched := int(os.environ.get("WORLD_SIZE", 1))) > self.num_processes:
-            raise ValueError(
-                f"{launched} processes were started, but Accelerate would give each of them all the data. "
-                "Without GPUs, pass cpu=True to the accelerator, or use_cpu=True in the training arguments."
-            )
+        launchers.require_all_processes_used(
+            "Accelerate",
+            self.num_processes,
+            "Start the script with torchrun or accelerate launch. Without GPUs, also pass cpu=True to the "
+            "accelerator, or use_cpu=True in the training arguments.",
+        )
         adapting.speed_up_scaler(self.scaler)
         if isinstance(device := self._model_keywords.get("device"), Device):
             self._follow_simulated_device(device.torch_device)

@@ -40,6 +40,11 @@ def shard_once(module: nn.Module, device: torch.device, keywords: Mapping[str, A
         model = ShardedOffloadModel(module, **{"device": device, **keywords})
     if model.device.type != device.type or device.index not in (None, model.device.index or 0):
         raise ValueError(f"The model computes on {model.device}, but its batches go to {device}. Use one device.")
+    if model.ranks.predates_default_group():
+        raise ValueError(
+            "The model was wrapped before the framework started its other ranks, so it would train alone. Wrap it "
+            "later, as in Lightning's configure_model, or start the script with torchrun."
+        )
     unwrap(model)
     return model
 

@@ -16,14 +16,17 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 from torch.optim import Optimizer
 
+from shardoffload import launchers
 from shardoffload.checkpoint import load_checkpoint, save_checkpoint
 from shardoffload.checkpoint.files import sync
 from shardoffload.checkpoint.reader import Checkpoint
 from shardoffload.checkpoint.task import Task
 from shardoffload.errors import CheckpointError
-from shardoffload.integrations import adapting
+from shardoffload.integrations import adapting, overrides
 from shardoffload.model import ShardedOffloadModel, pop_model_keywords
 from shardoffload.sharding import ShardedTensor
+
+overrides.require_unchanged(DDPStrategy, Precision)
 
 
 class ShardedOffloadStrategy(DDPStrategy):
@@ -51,6 +54,14 @@ class ShardedOffloadStrategy(DDPStrategy):
         """`configure_model` builds on the host, since the model need not fit the device."""
         with super().tensor_init_context(empty_init), torch.device("cpu"):
             yield
+
+    def set_world_ranks(self) -> None:
+        """Refuses a launcher that Lightning has not recognised, under which each process would run its own job."""
+        super().set_world_ranks()
+        assert self.cluster_environment is not None
+        used = self.world_size if self.cluster_environment.creates_processes_externally else self.num_nodes
+        remedy = "Start the script with torchrun or srun, with `devices` and `num_nodes` to match."
+        launchers.require_all_processes_used("Lightning", used, remedy)
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None

@@ -16,10 +16,13 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
 from shardoffload.checkpoint.task import Task
+from shardoffload.integrations import overrides
 from shardoffload.integrations.deferred import Deferred, ReadOnAssignment
 from shardoffload.memory.host import return_freed_memory
 from shardoffload.sharding import ShardedModule, ShardedParameter
 from shardoffload.sharding.tensors.batches import BATCH_BYTES, in_batches
+
+overrides.require_unchanged(PreTrainedModel)
 
 Wrapped = TypeVar("Wrapped", bound=ShardedModule)
 

@@ -15,10 +15,12 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from shardoffload.checkpoint import load_checkpoint, save_checkpoint
-from shardoffload.integrations import adapting
+from shardoffload.integrations import adapting, overrides
 from shardoffload.integrations.accelerate import ShardedOffloadAccelerator
 from shardoffload.integrations.peft import adapter_states
 from shardoffload.model import ShardedOffloadModel, pop_model_keywords
+
+overrides.require_unchanged(Trainer)
 
 SHARDS = "shards"  # the folder in a checkpoint-N that resuming reads
 
@@ -53,8 +55,11 @@ class ShardedOffloadMixin(Trainer):
                 "TRL's activation_offloading would take gathered weights for activations. "
                 "Pass placement=Placement(activations='cpu') instead."
             )
-        with patch("transformers.trainer.Accelerator", partial(ShardedOffloadAccelerator, **self._model_keywords)):
+        make_accelerator = partial(ShardedOffloadAccelerator, **self._model_keywords)
+        with patch("transformers.trainer.Accelerator", make_accelerator, create=True):
             super().create_accelerator_and_postprocess()
+        if not isinstance(self.accelerator, ShardedOffloadAccelerator):
+            raise overrides.lost_in_framework(Trainer, "transformers.trainer.Accelerator")
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         sharded = self.accelerator.shard(model)

@@ -8,48 +8,53 @@ from pathlib import Path
 import psutil
 import torch
 
-from shardoffload.memory import linux
+from shardoffload import launchers
+from shardoffload.memory import cgroups, linux
 from shardoffload.memory.linux import libc
 
 HEADROOM = 0.1  # of what is available, left to activations, data loaders and the system
 _MOST_KEPT_BYTES = 2**30
-_CGROUP = Path("/sys/fs/cgroup")
-# Each cgroup version's limit, its statistics, and those of them that cannot be reclaimed.
-_CGROUP_MEMORY = [
-    ("memory.max", "memory.stat", ("anon", "shmem")),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", ("total_rss", "total_shmem")),
-]
 
 
 def available_memory(headroom: float = HEADROOM) -> int:
-    """What the host can give within the container's limit."""
-    available = psutil.virtual_memory().available
-    for limit, statistics, in_use in _CGROUP_MEMORY:
-        with suppress(OSError, ValueError, KeyError):  # No such controller, or a limit of "max".
-            counts = dict(line.split() for line in (_CGROUP / statistics).read_text().splitlines())
-            room = int((_CGROUP / limit).read_text()) - sum(int(counts[key]) for key in in_use)
-            available = min(available, room)
-    return int(available * (1 - headroom))
+    """What the host can give within the limits of the container, the Slurm job or the systemd unit."""
+    available = min([psutil.virtual_memory().available, *cgroups.memory_left()])
+    return int(max(0, available) * (1 - headroom))
 
 
-def claim_fair_share_of_cores(ranks_on_host: int) -> None:
-    """Undoes torchrun's default of one thread per rank. A setting of the user's own stands."""
-    if os.environ.get("OMP_NUM_THREADS") != "1" or "TORCHELASTIC_RUN_ID" not in os.environ:
-        return
+def claim_fair_share_of_cores(ranks_on_these_cores: int) -> None:
+    """Gives each rank its share of threads. A setting of the user's own stands.
+
+    torchrun's default is one thread per rank. srun and mpirun set nothing, so each rank would use every core.
+    """
+    share = max(1, _usable_cores() // ranks_on_these_cores)
+    if _has_torchruns_default_threads():
+        torch.set_num_threads(share)
+    elif ranks_on_these_cores > 1 and launchers.started_as_task() and _has_torchs_default_threads():
+        torch.set_num_threads(min(share, torch.get_num_threads()))
+
+
+def _has_torchruns_default_threads() -> bool:
+    if os.environ.get("OMP_NUM_THREADS") != "1" or not launchers.started_by_torchrun():
+        return False
     with suppress(psutil.Error):
         # What torchrun adds to its environment after starting does not show from outside.
         ancestors = (each.environ() for each in psutil.Process().parents())
         launcher = next((each for each in ancestors if "TORCHELASTIC_RUN_ID" not in each), os.environ)
-        if "OMP_NUM_THREADS" not in launcher and torch.get_num_threads() == 1:
-            torch.set_num_threads(max(1, _usable_cores() // ranks_on_host))
+        return "OMP_NUM_THREADS" not in launcher and torch.get_num_threads() == 1
+    return False
+
+
+def _has_torchs_default_threads() -> bool:
+    """torch starts with a thread for each core or each hardware thread, depending on its build."""
+    if "OMP_NUM_THREADS" in os.environ or "MKL_NUM_THREADS" in os.environ:
+        return False
+    return torch.get_num_threads() in (len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False), os.cpu_count())
 
 
 def _usable_cores() -> int:
-    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or os.cpu_count() or 1)
-    with suppress(OSError, ValueError):  # No such controller, or a quota of "max".
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        cores = min(cores, quota // period)
-    return cores
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min([cores, len(os.sched_getaffinity(0)), *cgroups.core_quotas()])
 
 
 def cores_near(slot: Path) -> frozenset[int]:

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardoffload.buckets import DeviceLike
-from shardoffload.comm import Ranks, join_default_group
-from shardoffload.memory import Device, open_ranks_device
+from shardoffload.comm import join_ranks
+from shardoffload.memory import Device
 from shardoffload.memory.host import claim_fair_share_of_cores
 from shardoffload.meter import Meter, StepSummary
 from shardoffload.offload import map_tensors, tensors_in
@@ -51,9 +51,8 @@ class ShardedModule(nn.Module):
         super().__init__()
         if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
             raise ValueError(f"timeout={timeout!r} is not a positive timedelta, such as timedelta(minutes=10).")
-        self._device = open_ranks_device(device, pin_memory)
-        group = join_default_group(self.device, timeout) if process_group is None else process_group
-        self.ranks = ranks = Ranks(group, self.device, timeout)
+        self._device, ranks = join_ranks(device, process_group, timeout, pin_memory)
+        self.ranks = ranks
 
         with together(ranks, "wrap its model"):
             require_shardable(module)
@@ -69,7 +68,7 @@ class ShardedModule(nn.Module):
         }
         require_same(ranks, module, self.layout, options)
         ranks.split_into_replicas(shard_size or ranks.size)
-        claim_fair_share_of_cores(ranks.on_this_host)
+        claim_fair_share_of_cores(ranks.count_sharing_cores())
 
         self.compute_dtype = compute_dtype
         self._meter = Meter()

@@ -1,5 +1,6 @@
 """Restarted ranks share torchrun's store with the attempts before them."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest.mock import patch
@@ -9,12 +10,17 @@ import torch.distributed as dist
 
 from shardoffload import RankError
 from shardoffload.comm.rendezvous import fresh_store
+from shardoffload.launchers import Launch, Launcher
 
 
 def start(kept, ranks, size, seconds=30):
-    joining = [iter([(kept, rank, size)]) for rank in ranks]
-    with patch.object(dist, "rendezvous", side_effect=joining), ThreadPoolExecutor(size) as threads:
-        return [store for store, _, _ in threads.map(fresh_store, [timedelta(seconds=seconds)] * len(ranks))]
+    launches = [Launch(Launcher("torchrun", "RANK", "WORLD_SIZE"), rank, size) for rank in ranks]
+    with (
+        patch.dict(os.environ, MASTER_ADDR="localhost", MASTER_PORT="29500"),
+        patch.object(dist, "rendezvous", lambda _, rank, size, timeout: iter([(kept, rank, size)])),
+        ThreadPoolExecutor(size) as threads,
+    ):
+        return list(threads.map(fresh_store, launches, [timedelta(seconds=seconds)] * len(ranks)))
 
 
 def test_each_attempt_shares_a_store_without_the_earlier_keys():

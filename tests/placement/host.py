@@ -6,12 +6,13 @@ import sys
 import torch
 import torch.distributed as dist
 
-from shardoffload.comm import tree
+from shardoffload.comm import network, tree
 from tests.placement.training import matches_the_reference
 
 
 def main(folder):
     tree.host_identity = lambda: os.environ["GROUP_RANK"]
+    network.reachable_address = lambda _: "127.0.0.1"
     dist.init_process_group("gloo")
     for device in ("cpu", "simulated", "simulated-no-link"):
         for shard_size in (None, 2):
