@@ -87,12 +87,12 @@ def _resolve(host: str) -> list[tuple[socket.AddressFamily, tuple]]:
 
 
 def _addresses_by_interface() -> dict[str, list[str]]:
+    """Interfaces that are running come first. The others may be idle bridges, or may only just have come up."""
     families = (socket.AF_INET, socket.AF_INET6)
     running = {name for name, state in psutil.net_if_stats().items() if state.isup}
     return {
         name: [each.address for each in addresses if each.family in families and _is_routable(each.address)]
-        for name, addresses in psutil.net_if_addrs().items()
-        if name.partition(":")[0] in running  # An alias, such as eth0:1, runs when its interface does.
+        for name, addresses in sorted(psutil.net_if_addrs().items(), key=lambda item: item[0] not in running)
     }
 
 

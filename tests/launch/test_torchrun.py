@@ -110,6 +110,18 @@ def test_slurms_early_signal_saves_and_then_requeues(tmp_path, slurm, model, cha
 
 
 @pytest.mark.slow
+def test_a_signal_to_slurms_step_saves_and_ends_the_job(tmp_path, slurm, model, chats):
+    with slurm(f"--model {model} --data {chats} --steps 9999 --save-every 9999 --output {tmp_path}") as job:
+        wait_for_line(job, "step 2: loss")
+        (step,) = psutil.Process(job.pid).children()
+        step.send_signal(signal.SIGUSR1)  # as `scancel --signal=USR1` does
+        job.communicate(timeout=200)
+    (saved,) = checkpoints(tmp_path)
+    assert (tmp_path / "checkpoints" / saved / "manifest.json").exists()
+    assert not (tmp_path / "requests").exists()
+
+
+@pytest.mark.slow
 def test_a_slurm_job_that_fails_is_not_requeued(tmp_path, slurm, model):
     with slurm(f"--model {model} --data absent.txt") as job:
         output, _ = job.communicate(timeout=200)
