@@ -54,5 +54,6 @@ ifeq ($(DEVICE),simulated)
 else
 	$(GPU_BENCH) --device cuda --case llama-3b-4096-tokens $(ARGS) --systems shardoffload shardoffload-on-device \
 		floor fsdp2-offload fsdp2-on-device deepspeed-zero2 deepspeed-zero3 deepspeed-reflow
-	$(GPU_BENCH) --device cuda --case llama-3b-32768-tokens $(ARGS) --systems shardoffload shardoffload-on-device
+	$(GPU_BENCH) --device cuda --case llama-3b-16384-tokens llama-3b-accumulation $(ARGS) \
+		--systems floor shardoffload deepspeed-reflow
 endif

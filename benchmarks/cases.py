@@ -67,7 +67,8 @@ _LLAMA_3B = Case(
 )
 CUDA_CASES = {
     "llama-3b-4096-tokens": replace(_LLAMA_3B, batch_size=2),
-    "llama-3b-32768-tokens": replace(_LLAMA_3B, batch_size=16),
+    "llama-3b-16384-tokens": replace(_LLAMA_3B, batch_size=8),
+    "llama-3b-accumulation": replace(_LLAMA_3B, batch_size=2, micro_batches=4),
 }
 
 # The CUDA cases' loop, small enough to check the harness without a GPU. Its timings mean nothing.

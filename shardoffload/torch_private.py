@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable
 from datetime import timedelta
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import _muon
+from torch.utils._python_dispatch import _disable_current_modes
 
 # Renamed in torch 2.13.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -43,6 +45,11 @@ def call_when_backward_ends(callback: Callable[[], None]) -> None:
 def active_saved_tensor_hooks() -> tuple[Callable, Callable] | None:
     """The innermost pair of pack and unpack hooks, which is the only one that autograd calls."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """Hides the block's operations from modes such as selective checkpointing's, but not from tensor subclasses."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
 def hide_from_compiler(files: Iterable[str]) -> None:

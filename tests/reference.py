@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardoffload import ShardedOffloadModel
+from shardoffload import ForwardHookForDevice, ShardedOffloadModel
 from shardoffload.testing import SimulatedDevice
 
 VOCABULARY = 23
@@ -18,7 +18,11 @@ SETUPS = {
     "process-group": lambda: {"device": "cpu", "shared_memory": False},
     "simulated": lambda: {"device": SimulatedDevice(delay=0.001, seed=dist.get_rank())},
     "simulated-no-link": lambda: {"device": SimulatedDevice(delay=0.001, peer_access=False)},
+    "strict": lambda: {"device": SimulatedDevice(strict=True)},
+    "cuda": lambda: {"device": "cuda"},
 }
+# Those that compute on CPU tensors, and so run in any process.
+HOST_SETUPS = [name for name in SETUPS if name not in ("strict", "cuda")]
 
 
 class Block(nn.Module):
@@ -59,9 +63,19 @@ def tokens_for(step, rank):
 
 
 def wrap_with_reference(module, setup="shared-memory", **keywords):
-    """The wrapped module, and a plain copy of it."""
+    """The wrapped module, and a plain copy of it on the same device."""
     reference = copy.deepcopy(module)
-    return ShardedOffloadModel(module, **(SETUPS[setup]() | keywords)), reference
+    model = ShardedOffloadModel(module, **(SETUPS[setup]() | keywords))
+    return model, on_device(reference, model.device)
+
+
+def on_device(module, device):
+    """Moves a plain module, and makes it move its inputs as the wrapper does."""
+    if device.type != "cpu":
+        module.to(device).register_forward_pre_hook(
+            ForwardHookForDevice.get_forward_hook(True, device, True), with_kwargs=True
+        )
+    return module
 
 
 def call_model(model, step, rank):

@@ -83,6 +83,9 @@ class ModelState:
 
 
 def unwrap_model(model: Any) -> ShardedModule:
+    """The wrapper itself, or the one inside what `torch.compile` made of it."""
+    if not isinstance(model, ShardedModule):
+        model = getattr(model, "_orig_mod", model)
     if not isinstance(model, ShardedModule):
         raise TypeError(f"Checkpoints are of a ShardedOffloadModel, not a {type(model).__name__}. Pass the wrapper.")
     return model

@@ -139,13 +139,14 @@ class Engine:
 
     def borrow(self, bucket: int, position: int) -> Tensor:
         """A weight that is read outside the call of its own unit."""
-        if self._calls:
-            self._begin_pass()
-        # A unit that reads another's weight is still at work, so nothing is dropped or prefetched for that.
-        inside_a_unit = not self._needed_by_calls().isdisjoint(self._residency.current)
-        if bucket not in self._loans and not inside_a_unit:
-            self._arrive_at(*self._residency.needed_with(bucket), _computing_phase())
-        return self._lend(bucket).weights[position]
+        with torch_private.without_dispatch_modes():
+            if self._calls:
+                self._begin_pass()
+            # A unit that reads another's weight is still at work, so nothing is dropped or prefetched for that.
+            inside_a_unit = not self._needed_by_calls().isdisjoint(self._residency.current)
+            if bucket not in self._loans and not inside_a_unit:
+                self._arrive_at(*self._residency.needed_with(bucket), _computing_phase())
+            return self._lend(bucket).weights[position]
 
     def notice_backward(self) -> None:
         """Opens the pass if backward has got here by a way that no hook announced, such as a penalty."""
@@ -167,12 +168,14 @@ class Engine:
     def _enter_module(self, name: str, buckets: Buckets, module: nn.Module, _: Any) -> None:
         call = _Call(module, buckets, sys.exception())
         self._calls.append(call)
-        self._begin_pass()
-        if not buckets:
-            return
-        self._arrive_at(name, buckets, _computing_phase())
-        for bucket in buckets:
-            self._lend(bucket)
+        # Selective checkpointing expects the same operations in forward and in recomputation, and ours differ.
+        with torch_private.without_dispatch_modes():
+            self._begin_pass()
+            if not buckets:
+                return
+            self._arrive_at(name, buckets, _computing_phase())
+            for bucket in buckets:
+                self._lend(bucket)
         if self._drops_weights and (hooks := hooks_that_drop_weights()):
             hooks.__enter__()
             call.saved_tensor_hooks = hooks

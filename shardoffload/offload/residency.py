@@ -4,7 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from enum import Enum, auto
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from torch import UntypedStorage
 
@@ -64,23 +64,22 @@ class Residency:
 
     def expect(self, module_names: Iterable[str]) -> None:
         """Guesses that units run in this order, so that the first pass can prefetch too."""
-        forward: dict[Buckets, str] = {}
-        for name in module_names:
-            buckets = self._layout.units.get(name, ())
-            if self.is_a_move(buckets):
-                forward.setdefault(buckets, name)
-        # A tied weight is listed at its first use. If it is also used last, as a head is, backward starts with it.
-        last = self._layout.units.get(self._layout.last_unit or "", ())
-        untied = [index for buckets in reversed(forward) for index in buckets if not self._layout.buckets[index].tied]
+        units = self._layout.units
+        moves = (name for name in module_names if self.is_a_move(units.get(name, ())))
+        forward = [(buckets, list(names)) for buckets, names in groupby(moves, units.__getitem__)]
+        for (_, names), (following, _) in pairwise(forward):
+            self._successors.update({(name, Phase.FORWARD): following for name in names})
+
         backward: dict[Buckets, str] = {}
-        for index in (*last, *untied):
-            if self._layout.buckets[index].read_in_backward and index not in self._resident:
-                unit, buckets = self.needed_with(index)
-                backward[buckets] = unit
-        for phase in Phase:
-            route = forward if phase is Phase.FORWARD else backward
-            for here, following in pairwise(route):
-                self._successors[route[here], phase] = following
+        for buckets, names in reversed(forward):
+            for bucket in (self._layout.buckets[index] for index in buckets if index not in self._resident):
+                # Of a tied weight's uses, backward is taken to need only the last, such as a head's.
+                if bucket.read_in_backward and bucket.units[-1] in names:
+                    unit, needed = self.needed_with(bucket.index)
+                    backward[needed] = unit
+        for here, following in pairwise(backward):
+            self._successors[backward[here], Phase.RECOMPUTATION] = following
+            self._successors[backward[here], Phase.BACKWARD] = following
 
     def needed_with(self, bucket: int) -> tuple[str, Buckets]:
         """The unit that a pass has come to when it asks for this bucket, and all that it will ask for there."""

@@ -57,9 +57,11 @@ class ShardedParameter(ShardedWeight, nn.Parameter):
     @cached_property
     def as_lent(self) -> Tensor:
         """Has the lent weight's dtype, device and strides, to answer questions about those without fetching it."""
-        member = self.shard.layout.members[self.position]
-        like = torch.empty_strided(member.shape, member.strides, dtype=self.shard.layout.compute_dtype, device="meta")
-        return ShardedTensor(Piece(self.piece.split, self.piece.home), like, self.shard.ranks.device)
+        layout = self.shard.layout
+        member = layout.members[self.position]
+        with torch_private.without_dispatch_modes():
+            like = torch.empty_strided(member.shape, member.strides, dtype=layout.compute_dtype, device="meta")
+            return ShardedTensor(Piece(self.piece.split, self.piece.home), like, self.shard.ranks.device)
 
     @property  # type: ignore[override]
     def requires_grad(self) -> bool:

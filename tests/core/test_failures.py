@@ -15,7 +15,7 @@ from shardoffload import RankError
 from shardoffload.comm import watchdog
 from shardoffload.comm.ranks import _leave_default_group
 from tests.ranks import Ranks, run_on_ranks
-from tests.reference import SETUPS, TinyModel, call_model, sgd, train_both, wrap_with_reference
+from tests.reference import HOST_SETUPS, TinyModel, call_model, sgd, train_both, wrap_with_reference
 
 STOP_DEADLINE_SECONDS = 30
 
@@ -59,7 +59,7 @@ def recovers_from_an_exception(setup, phase, failing):
     train_both(model, reference)
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", HOST_SETUPS)
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize("failing", [(0,), (2,), (0, 1, 2)])
 def test_an_exception_reaches_every_rank_and_training_can_go_on(setup, phase, failing):

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import shardoffload
 from shardoffload.memory import host
 from tests.ranks import run_on_ranks
-from tests.reference import SETUPS, TinyModel, call_model, wrap_with_reference
+from tests.reference import HOST_SETUPS, TinyModel, call_model, wrap_with_reference
 
 
 def holdings():
@@ -75,7 +75,7 @@ def builds_and_deletes(setup):
     assert shard() is None
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", HOST_SETUPS)
 def test_a_deleted_model_lets_go_of_everything(setup):
     run_on_ranks(2, builds_and_deletes, setup)
 

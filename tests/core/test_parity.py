@@ -11,7 +11,7 @@ from torch import nn
 import shardoffload
 from tests.ranks import run_on_ranks
 from tests.reference import (
-    SETUPS,
+    HOST_SETUPS,
     TinyModel,
     assert_same_gradients,
     assert_same_weights,
@@ -29,7 +29,7 @@ OPTIMIZERS = {
     "stock-adamw": (partial(torch.optim.AdamW, **ADAM),) * 2,
     "our-adamw": (partial(shardoffload.AdamW, **ADAM), partial(torch.optim.AdamW, **ADAM)),
 }
-everywhere = pytest.mark.parametrize("setup", SETUPS)
+everywhere = pytest.mark.parametrize("setup", HOST_SETUPS)
 
 
 def trains_like_the_reference(setup, optimizer, clip):

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from shardoffload import torch_private
 
@@ -80,6 +81,14 @@ def test_apply_can_be_wrapped_even_where_it_was_bound_earlier(monkeypatch):
     monkeypatch.setattr(torch.autograd.function._SingleLevelFunction, "apply", None)
     torch_private.wrap_function_apply(lambda function, tensor: torch_private.apply_function(function, tensor + 1))
     assert bound_earlier(torch.ones(1)) == 4
+
+
+def test_operations_can_be_hidden_from_dispatch_modes():
+    with FlopCounterMode(display=False) as counter:
+        with torch_private.without_dispatch_modes():
+            torch.ones(2, 2) @ torch.ones(2, 2)
+        torch.ones(1, 1) @ torch.ones(1, 1)
+    assert counter.get_total_flops() == 2
 
 
 def test_files_can_be_hidden_from_the_compiler(tmp_path, monkeypatch):

@@ -19,10 +19,10 @@ MAX_NORM = 0.2  # below every norm in these tests, so that clipping acts
 
 
 def on_two_ranks(function, *arguments, **keywords):
-    return run_on_ranks(2, _as_a_fresh_script, function, *arguments, **keywords)
+    return run_on_ranks(2, as_a_fresh_script, function, *arguments, **keywords)
 
 
-def _as_a_fresh_script(function, *arguments, **keywords):
+def as_a_fresh_script(function, *arguments, **keywords):
     """The frameworks keep state in the environment and in singletons, and the ranks outlive the test."""
     with (
         patch.dict(os.environ, OMP_NUM_THREADS="1"),

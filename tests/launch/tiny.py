@@ -22,7 +22,7 @@ def build_tokenizer(chat_template=CHAT_TEMPLATE):
     )
 
 
-def save_model(directory, dropout=0.0):
+def save_model(directory, dropout=0.0, tied=True):
     tokenizer = build_tokenizer()
     config = LlamaConfig(
         vocab_size=len(tokenizer),
@@ -31,7 +31,7 @@ def save_model(directory, dropout=0.0):
         num_hidden_layers=2,
         num_attention_heads=2,
         max_position_embeddings=128,
-        tie_word_embeddings=True,
+        tie_word_embeddings=tied,
         attention_dropout=dropout,
     )
     torch.manual_seed(0)

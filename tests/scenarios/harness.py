@@ -5,28 +5,51 @@ import inspect
 
 import pytest
 
-from tests.ranks import run_on_ranks
-from tests.reference import SETUPS
+from tests.ranks import run_on_ranks, run_on_strict_ranks
+
+# The numbers of ranks for each way that weights and gradients travel. Two ranks on CUDA share one GPU.
+SIZES = {
+    "shared-memory": (2, 3),
+    "process-group": (2, 3),
+    "simulated": (2, 3),
+    "simulated-no-link": (2, 3),
+    "strict": (1, 2),
+    "cuda": (1, 2),
+}
+
+
+def run_in_setup(setup, size, function, *arguments, **keywords):
+    """The strict simulated device cannot be taken out of a process again, so it has ranks of its own."""
+    run = run_on_strict_ranks if setup == "strict" else run_on_ranks
+    return run(size, function, *arguments, **keywords)
 
 
 def on_ranks(*sizes):
     """Runs the body on each number of ranks. Other parameters of the test are passed to it."""
-
-    def decorate(body):
-        def test(size, **arguments):
-            run_on_ranks(size, _run_body, body.__module__, body.__name__, arguments)
-
-        size = inspect.Parameter("size", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        test.__signature__ = inspect.Signature([size, *inspect.signature(body).parameters.values()])
-        test.body = body
-        return pytest.mark.parametrize("size", sizes)(test)
-
-    return decorate
+    return lambda body: pytest.mark.parametrize("size", sizes)(_as_test(body))
 
 
-def everywhere(body):
-    """Runs `body(setup, ...)` on 2 and 3 ranks, through every way that weights and gradients travel."""
-    return pytest.mark.parametrize("setup", SETUPS)(on_ranks(2, 3)(body))
+def in_setups(setups, *sizes):
+    """Runs `body(setup, ...)` in each setup, on the given numbers of ranks or else on its usual ones."""
+    places = [
+        pytest.param(setup, size, marks=[pytest.mark.gpu] * (setup == "cuda"))
+        for setup in setups
+        for size in sizes or SIZES[setup]
+    ]
+    return lambda body: pytest.mark.parametrize(("setup", "size"), places)(_as_test(body))
+
+
+everywhere = in_setups(SIZES)
+
+
+def _as_test(body):
+    def test(size, **arguments):
+        run_in_setup(arguments.get("setup"), size, _run_body, body.__module__, body.__name__, arguments)
+
+    size = inspect.Parameter("size", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    test.__signature__ = inspect.Signature([size, *inspect.signature(body).parameters.values()])
+    test.body = body
+    return test
 
 
 def _run_body(module, name, arguments):

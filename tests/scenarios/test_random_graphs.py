@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardoffload
 from tests.ranks import run_on_ranks
-from tests.reference import SETUPS, assert_same_gradients, assert_same_weights, sgd, wrap_with_reference
+from tests.reference import HOST_SETUPS, assert_same_gradients, assert_same_weights, sgd, wrap_with_reference
 
 WIDTH = 5
 
@@ -89,7 +89,7 @@ _CHECKPOINTS = [partial(checkpoint, use_reentrant=each) for each in (True, False
 def random_keywords(choose):
     tiers = [choose.choice(["cpu", "cpu", "device"]) for _ in range(3)]
     return {
-        "setup": choose.choice(list(SETUPS)),
+        "setup": choose.choice(HOST_SETUPS),
         "no_split_module_classes": choose.choice([None, [Leaf], [Branch], []]),
         "placement": shardoffload.Placement(*tiers),
         "shard_size": choose.choice([None, None, None, 1]),
