@@ -3,13 +3,16 @@
 import gc
 import importlib
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardoffload import torch_private
+from tests.ranks import run_on_ranks
 
 
 def test_backward_is_recognised_and_calls_back_at_its_end():
@@ -189,6 +192,22 @@ def test_muon_can_be_made_to_leave_some_parameters_to_others():
     assert not ours.any()
     update = torch_private.orthogonalize(gradient, group["ns_coefficients"], group["ns_steps"], group["eps"])
     assert torch.equal(stock, -torch_private.muon_learning_rate(0.5, None, stock.shape) * update.float())
+
+
+def makes_a_group_of_members():
+    if dist.get_rank() == 1:
+        return None
+    store = dist.group.WORLD.get_group_store()
+    group = torch_private.new_group_of_members("two of three", [2, 0], "gloo", store, timedelta(seconds=60))
+    value = torch.tensor(dist.get_rank())
+    dist.broadcast(value, group=group, group_src=0)
+    described = dist.get_rank(group), dist.get_process_group_ranks(group), value.item()
+    dist.destroy_process_group(group)
+    return described
+
+
+def test_a_group_needs_only_its_members_and_keeps_their_order():
+    assert run_on_ranks(3, makes_a_group_of_members) == [(1, [2, 0], 2), None, (0, [2, 0], 2)]
 
 
 def test_flattening_joins_in_logical_order_and_copies_no_single_tensor():
