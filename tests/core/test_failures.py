@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from shardoffload import RankError
 from shardoffload.comm import watchdog
-from shardoffload.comm.ranks import _leave_default_group
+from shardoffload.comm.joining import _leave_default_group
 from tests.ranks import Ranks, run_on_ranks
 from tests.reference import HOST_SETUPS, TinyModel, call_model, sgd, train_both, wrap_with_reference
 
