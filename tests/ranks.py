@@ -1,4 +1,7 @@
-"""Real rank processes that tests share: `run_on_ranks(2, function, *arguments)`."""
+"""Real rank processes that tests share: `run_on_ranks(2, function, *arguments)`.
+
+The strict simulated device cannot be taken out of a process again, so `run_on_strict_ranks` has processes of its own.
+"""
 
 import gc
 import multiprocessing
@@ -13,6 +16,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from shardoffload.testing import SimulatedDevice
+
 DEADLINE_SECONDS = 180
 
 # Ranks fork from a server that has paid for the imports once, so replacing them costs little.
@@ -20,9 +25,11 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "transformers.modeling_utils"])
 
 
-def _serve(rank, size, rendezvous, connection):
+def _serve(rank, size, rendezvous, connection, strict):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
+    if strict:
+        SimulatedDevice(strict=True)
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=size)
     gc.freeze()
     while True:
@@ -32,7 +39,11 @@ def _serve(rank, size, rendezvous, connection):
             return
         try:
             torch.manual_seed(0)
+            if strict:
+                SimulatedDevice(strict=True)  # The last test's capacity must not limit this one.
             result = function(*arguments, **keywords)
+            if strict:
+                torch.sim.synchronize()  # It raises what this test left behind, such as a free that came too early.
             connection.send((True, result))
         except (Exception, pytest.fail.Exception):
             connection.send((False, traceback.format_exc()))
@@ -41,13 +52,13 @@ def _serve(rank, size, rendezvous, connection):
 class Ranks:
     """`size` processes in one gloo group. A file is their rendezvous, so xdist workers never collide."""
 
-    def __init__(self, size):
+    def __init__(self, size, strict=False):
         self._directory = tempfile.TemporaryDirectory()
         rendezvous = Path(self._directory.name) / "rendezvous"
         self.connections, self.processes = [], []
         for rank in range(size):
             ours, theirs = CONTEXT.Pipe()
-            process = CONTEXT.Process(target=_serve, args=(rank, size, rendezvous, theirs))
+            process = CONTEXT.Process(target=_serve, args=(rank, size, rendezvous, theirs, strict))
             process.start()
             theirs.close()
             self.connections.append(ours)
@@ -81,13 +92,23 @@ _shared = {}
 
 def run_on_ranks(size, function, *arguments, **keywords):
     """Calls a module-level function on `size` ranks, and returns their results in rank order."""
-    if size not in _shared:
-        _shared[size] = Ranks(size)
+    return _run_on_shared_ranks(size, False, function, arguments, keywords)
+
+
+def run_on_strict_ranks(size, function, *arguments, **keywords):
+    """Like `run_on_ranks`, in processes that have the device type "sim". Results must hold no sim tensors."""
+    return _run_on_shared_ranks(size, True, function, arguments, keywords)
+
+
+def _run_on_shared_ranks(size, strict, function, arguments, keywords):
+    if (size, strict) not in _shared:
+        _shared[size, strict] = Ranks(size, strict)
+    ranks = _shared[size, strict]
     try:
-        _shared[size].start(function, *arguments, **keywords)
-        return _shared[size].results()
+        ranks.start(function, *arguments, **keywords)
+        return ranks.results()
     except BaseException:
-        _shared.pop(size).close()  # After a failure the ranks may be out of step.
+        _shared.pop((size, strict)).close()  # After a failure the ranks may be out of step.
         raise
 
 

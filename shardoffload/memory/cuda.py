@@ -13,36 +13,42 @@ from shardoffload.memory.host import cores_near, link_bandwidth
 from shardoffload.memory.pinning import pin_for_cuda
 
 
-class CudaEvent(Event):
-    def __init__(self, stream: torch.cuda.Stream) -> None:
+class AcceleratorEvent(Event):
+    """An event of torch.cuda, or of a device module with the same interface. It is recorded when it is made."""
+
+    def __init__(self, stream: torch.Stream) -> None:
         self._device = stream.device
-        self._event = torch.cuda.Event(blocking=True)  # A spinning wait would take a core from the update.
+        self._module = torch.get_device_module(stream.device)
+        self._event = self._module.Event(blocking=True)  # A spinning wait would take a core from the update.
         self._event.record(stream)
 
     def wait(self) -> None:
-        torch.cuda.current_stream(self._device).wait_event(self._event)
+        self._module.current_stream(self._device).wait_event(self._event)
 
     def synchronize(self) -> None:
         self._event.synchronize()
 
 
-class CudaStream(Stream):
+class AcceleratorStream(Stream):
+    """A side stream of torch.cuda, or of a device module with the same interface, such as the simulated device's."""
+
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._module = torch.get_device_module(device)
+        self._stream = self._module.Stream(device, priority=-1)
 
     def wait_for_compute(self) -> None:
-        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        self._stream.wait_stream(self._module.current_stream(self._stream.device))
 
     def copy(self, destination: Tensor, source: Tensor) -> None:
         self.run(lambda: destination.copy_(source, non_blocking=True))
 
     def run(self, work: Callable[[], object]) -> None:
         # A background thread starts on GPU 0, and returning to its stream there would create a context.
-        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+        with self._module.device(self._stream.device), self._module.stream(self._stream):
             work()
 
     def record_event(self) -> Event:
-        return CudaEvent(self._stream)
+        return AcceleratorEvent(self._stream)
 
 
 class CudaDevice(Device):
@@ -64,7 +70,7 @@ class CudaDevice(Device):
             return torch.empty(numel, dtype=dtype, device=self.torch_device)
 
     def new_stream(self) -> Stream:
-        return CudaStream(self.torch_device)
+        return AcceleratorStream(self.torch_device)
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.torch_device).synchronize()

@@ -1,0 +1,95 @@
+"""The `Device` that stands in for a GPU."""
+
+import random
+import threading
+
+import torch
+from torch import Tensor
+
+from shardoffload.memory import Device, Stream
+from shardoffload.memory.cuda import AcceleratorStream
+from shardoffload.memory.pages import anonymous_pages, tensor_over
+from shardoffload.testing.late_stream import LateStream
+from shardoffload.testing.sim import install, pinned, storage, streams
+
+
+class SimulatedDevice(Device):
+    """Pass it as `device`. Compute runs on the CPU, but on buffers that count against `capacity` and start as NaN.
+
+    By default the buffers are CPU tensors. Each copy completes up to `delay` seconds late, and no faster than
+    `bandwidth` bytes per second, so a missing wait may show.
+
+    With `strict=True` they are tensors of a second device type, "sim", which fails where a GPU would: on mixed
+    devices, on activations that do not fit, and on any access that no stream or event has ordered. The type stays in
+    the process for good. Each of its storages counts against the strict device that was made last before it.
+    """
+
+    accelerator = True
+
+    def __init__(
+        self,
+        capacity: int | None = None,
+        *,
+        strict: bool = False,
+        delay: float = 0.0,
+        bandwidth: float | None = None,
+        peer_access: bool = True,
+        seed: int = 0,
+    ) -> None:
+        if strict and (delay or bandwidth):
+            raise ValueError(
+                "delay and bandwidth cannot be used with strict=True, where a copy takes no time and stays in flight "
+                "until the host synchronizes on it. Leave them out."
+            )
+        self.capacity = capacity
+        self.strict = strict
+        self.link_bandwidth = bandwidth or 0.0
+        self.peer_access = peer_access
+        self.allocated = 0
+        self.peak = 0
+        self._delay = delay
+        self._random = random.Random(seed)
+        self._lock = threading.RLock()
+        if strict:
+            install.install()
+            storage.count_against(self)
+            self.torch_device = storage.device()
+            self.pin = pinned.register
+        super().__init__()
+
+    def reserve(self, nbytes: int) -> None:
+        """Counts one allocation, or refuses it. Every allocation comes here, so a test can patch this to fail one."""
+        with self._lock:
+            if self.capacity is not None and self.allocated + nbytes > self.capacity:
+                raise torch.OutOfMemoryError(
+                    f"The simulated device holds {self.allocated} of {self.capacity} bytes, "
+                    f"so {nbytes} more do not fit."
+                )
+            self.allocated += nbytes
+            self.peak = max(self.peak, self.allocated)
+
+    def release(self, nbytes: int) -> None:
+        with self._lock:
+            self.allocated -= nbytes
+
+    def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
+        if self.strict:
+            with torch.inference_mode(False):
+                return torch.empty(numel, dtype=dtype, device=self.torch_device)
+        nbytes = numel * dtype.itemsize
+        self.reserve(nbytes)
+        # Freed pages are unmapped, which is stricter than filling them with NaN.
+        buffer = tensor_over(anonymous_pages(nbytes), numel, dtype, lambda: self.release(nbytes))
+        buffer.view(torch.uint8).fill_(storage.NAN_BYTE)
+        return buffer
+
+    def new_stream(self) -> Stream:
+        return AcceleratorStream(self.torch_device) if self.strict else LateStream(self._copy_seconds)
+
+    def synchronize(self) -> None:
+        if self.strict:
+            streams.current_stream().synchronize()
+
+    def _copy_seconds(self, nbytes: int) -> float:
+        on_the_link = nbytes / self.link_bandwidth if self.link_bandwidth else 0.0
+        return self._random.uniform(0, self._delay) + on_the_link
