@@ -2,8 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from datetime import timedelta
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from functools import partial
 from typing import Any
 

@@ -16,7 +16,7 @@ from shardoffload.integrations.accelerate import ShardedOffloadAccelerator
 from shardoffload.integrations.lightning import ShardedOffloadStrategy
 from shardoffload.integrations.transformers import ShardedOffloadMixin
 
-NEW_METHODS = {"shard", "_handling_shards", "_sharded_models", "_clip_grad_by_norm"}
+NEW_METHODS = {"shard", "_follow_simulated_device", "_handling_shards", "_sharded_models", "_clip_grad_by_norm"}
 OVERRIDES = [
     pytest.param(method, adapter.__base__, id=method.__qualname__)
     for adapter in (ShardedOffloadMixin, ShardedOffloadAccelerator, ShardedOffloadStrategy)
