@@ -129,6 +129,9 @@ class HostCopy:
         self._last_download[bucket][:] = [self._downloads.start(list(landing.values()), list(arrived.values()))]
         return landing
 
+    def make_room(self) -> None:
+        self._downloads.let_go()
+
     # Passes
 
     def enter(self, phase: str) -> None: ...
@@ -136,7 +139,7 @@ class HostCopy:
     def leave(self, failure: str | None = None) -> None:
         """Once no copy is in flight, an optimizer may write the weights."""
         self._early_anchors.clear()
-        self._downloads.let_go()
+        self.make_room()
         self._downloads.stream.record_event().synchronize()
         self._uploads.record_event().synchronize()
 

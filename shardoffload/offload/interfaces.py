@@ -63,6 +63,9 @@ class GradientSink(Protocol):
     def receive(self, bucket: int, gradients: GradBucket) -> dict[int, Tensor]:
         """Takes a bucket's gradients. Any that it returns, by position, flow on to their anchors."""
 
+    def make_room(self) -> None:
+        """Frees the device memory of the gradients that it has received so far."""
+
 
 class Passes(Protocol):
     """Hears when a forward or a backward starts and ends. They may nest."""

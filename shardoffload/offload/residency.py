@@ -156,4 +156,5 @@ class Residency:
 
     def _drop_all_but(self, keep: Collection[int]) -> None:
         for bucket in [each for each in self._arrivals if each not in keep]:
-            self._arrivals.pop(bucket).event.wait()
+            self._arrivals[bucket].event.wait()
+            del self._arrivals[bucket]

@@ -36,6 +36,8 @@ class UnsentGradients:
         others = self._waiting_besides((bucket,))
         too_small = not self._are_worth_sending([*others, bucket])
         must_wait = self._sink.can_wait and (too_small or more_may_follow)
+        if must_wait:
+            self._sink.make_room()
         for position, gradient in by_position.items():
             # Autograd may pass the same tensor on as an activation's gradient, and a later kernel may overwrite it.
             self.of(bucket).check_in(position, gradient.clone() if must_wait else gradient)

@@ -79,6 +79,9 @@ class Exchange:
         self._reduce(self._shards[bucket], gradients, partial(self._request, "reduce", bucket, mask))
         return {}
 
+    def make_room(self) -> None:
+        self._transport.finish_reductions()
+
     def _reduce(self, shard: Shard, gradients: GradBucket, vote: Vote) -> None:
         def used_by_any_rank() -> set[int]:
             """These members get a gradient. A rank that did not use one adds zeros."""

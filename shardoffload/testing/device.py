@@ -2,6 +2,8 @@
 
 import random
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -82,6 +84,16 @@ class SimulatedDevice(Device):
         buffer = tensor_over(anonymous_pages(nbytes), numel, dtype, lambda: self.release(nbytes))
         buffer.view(torch.uint8).fill_(storage.NAN_BYTE)
         return buffer
+
+    @contextmanager
+    def counting(self, nbytes: int) -> Iterator[None]:
+        unseen = 0 if self.strict else nbytes  # The strict device has counted these tensors since they were made.
+        self.reserve(unseen)
+        try:
+            with super().counting(nbytes):
+                yield
+        finally:
+            self.release(unseen)
 
     def new_stream(self) -> Stream:
         return AcceleratorStream(self.torch_device) if self.strict else LateStream(self._copy_seconds)

@@ -47,7 +47,7 @@ def take_a_step(model, optimizer, routes, ranks, clip):
 @contextmanager
 def failing_once(device, number):
     """The device's allocation with this number fails on one rank. Yields a list that says whether it did."""
-    calls, failures, reserve = count(), [], device.memory.reserve
+    calls, failures, reserve = count(), [], device.reserve
 
     def reserve_or_fail(*arguments):
         if next(calls) == number and dist.get_rank() == FAILING_RANK:
@@ -55,7 +55,7 @@ def failing_once(device, number):
             raise torch.OutOfMemoryError("no room")
         return reserve(*arguments)
 
-    with mock.patch.object(device.memory, "reserve", reserve_or_fail):
+    with mock.patch.object(device, "reserve", reserve_or_fail):
         yield failures
 
 
