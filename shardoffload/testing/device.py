@@ -53,8 +53,8 @@ class SimulatedDevice(Device):
         self._random = random.Random(seed)
         self._lock = threading.RLock()
         if strict:
-            install.install()
             storage.count_against(self)
+            install.install()
             self.torch_device = storage.device()
             self.pin = pinned.register
         super().__init__()

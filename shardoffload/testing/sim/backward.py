@@ -38,9 +38,9 @@ class Engine:
 def _has_device_thread() -> bool:
     """The engine starts its threads in a process's first backward, for the devices that exist then."""
     with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(True):
-        leaf = torch.zeros((), device=storage.device(), requires_grad=True)
+        leaf = torch.zeros(0, device=storage.device(), requires_grad=True)  # It takes none of the capacity.
         try:
-            leaf.clone().backward()
+            leaf.clone().backward(leaf.detach())
         except RuntimeError:
             return False
     return True

@@ -5,12 +5,9 @@ synchronization, because with NCCL the host would run ahead.
 """
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from shardoffload.testing.sim import private
 from shardoffload.testing.sim.kernels import Kernel
@@ -51,23 +48,6 @@ def kernel_for(name: str) -> Callable:
     if name == "c10d::broadcast_":
         return broadcast
     return reading if name in ("c10d::send", "c10d::barrier") else writing
-
-
-def let_ddp_find_unused_parameters() -> None:
-    """Keeps DistributedDataParallel's flags of used parameters on the CPU.
-
-    For a device it stages them in memory from C++'s pinned allocator, which a backend in Python cannot provide.
-    """
-    construct = DistributedDataParallel.__init__
-
-    @wraps(construct)
-    def __init__(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
-        construct(self, *args, **kwargs)
-        flags = private.used_parameter_map(self)
-        if flags is not None and flags.device.type == "sim":
-            flags.data = torch.zeros_like(flags, device="cpu")
-
-    DistributedDataParallel.__init__ = __init__  # type: ignore[method-assign]
 
 
 def _flatten(tensors: Any) -> list[Tensor]:

@@ -14,11 +14,11 @@ from shardoffload.testing.sim import (
     collectives,
     copies,
     module,
+    patches,
     private,
     random,
     recurrent,
     storage,
-    streams,
 )
 from shardoffload.testing.sim.kernels import Kernel
 
@@ -61,10 +61,8 @@ def install() -> None:
     private.register_backend(storage.NAME, module, backward.lost_errors.append)
     _register_kernels()
     _register_autocast()
-    _let_python_allocate_storages()
-    collectives.let_ddp_find_unused_parameters()
     private.wrap_autograd_engine(backward.Engine)
-    torch.accelerator.synchronize = streams.synchronize  # C++ knows nothing of our streams.
+    patches.apply_all()
 
 
 def _register_kernels() -> None:
@@ -73,7 +71,6 @@ def _register_kernels() -> None:
         kernels[name] = Kernel(name, _COMPUTED_HERE.get(name))
     for name in private.operators_with_kernel("PrivateUse1", "c10d"):
         kernels[name] = collectives.kernel_for(name)
-    kernels["aten::_fused_sdp_choice"] = attention.choose_backend
     kernels["aten::_to_copy"] = copies.to_copy
     kernels["aten::copy_"] = copies.copy_
     kernels["aten::empty.memory_format"] = _allocator(torch.ops.aten.empty.memory_format)
@@ -126,18 +123,3 @@ def _may_replace_data(tensor: Tensor, other: Tensor) -> bool:
     """Whether `tensor.data = other` is allowed. As with CUDA, it is between any dense tensors that have memory."""
     with private.without_torch_function():
         return all(each.layout == torch.strided and not each.is_meta for each in (tensor, other))
-
-
-def _let_python_allocate_storages() -> None:
-    """deepcopy and torch.load call `UntypedStorage(nbytes, device=...)`, for which C++ has no allocator."""
-    construct = torch.UntypedStorage.__new__
-
-    def __new__(cls: type, *args: Any, **kwargs: Any) -> torch.UntypedStorage:
-        device = kwargs.get("device")
-        if device is None or isinstance(device, int) or torch.device(device).type != storage.NAME:
-            return construct(cls, *args, **kwargs)
-        on_host: torch.UntypedStorage = construct(cls, *args)
-        allocated = torch.empty(on_host.nbytes(), dtype=torch.uint8, device=device).untyped_storage()
-        return allocated if not args or isinstance(args[0], int) else allocated.copy_(on_host)
-
-    torch.UntypedStorage.__new__ = staticmethod(__new__)  # type: ignore[method-assign, assignment]

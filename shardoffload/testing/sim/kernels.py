@@ -39,7 +39,7 @@ class Kernel:
 
     @cached_property
     def _compute(self) -> Callable:
-        return self._given_compute or self.op
+        return self._given_compute or private.callable_of(self.op)
 
     @cached_property
     def _arguments(self) -> list[Argument]:

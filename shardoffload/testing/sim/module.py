@@ -3,13 +3,16 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
-from shardoffload.testing.sim import random, streams
+from shardoffload.testing.sim import random, storage, streams
 from shardoffload.testing.sim.streams import Event, Stream, current_stream, set_stream, stream, synchronize
 
 __all__ = ["Event", "Stream", "current_stream", "set_stream", "stream", "synchronize"]
+
+_initialized = True  # Otherwise torch.utils.checkpoint does not restore the random state for its second forward.
 
 
 def default_stream(device: Any = None) -> Stream:
@@ -46,6 +49,28 @@ def device(device: Any) -> AbstractContextManager:
 
 def empty_cache() -> None:
     """Freed memory is never cached."""
+
+
+def memory_allocated(device: Any = None) -> int:
+    return storage.counter.allocated
+
+
+def max_memory_allocated(device: Any = None) -> int:
+    return storage.counter.peak
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    storage.counter.peak = storage.counter.allocated
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    """Free and total bytes. A device with no capacity has as much as the host."""
+    capacity = storage.counter.capacity
+    total = psutil.virtual_memory().total if capacity is None else capacity
+    return total - storage.counter.allocated, total
+
+
+get_memory_info = mem_get_info
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

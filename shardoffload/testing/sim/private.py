@@ -2,13 +2,14 @@
 
 import ctypes
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 from torch.utils import _python_dispatch, backend_registration
 
 Operator = Any  # one overload, such as torch.ops.aten.add.Tensor
@@ -26,6 +27,8 @@ DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
 TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_torch_function = _C.DisableTorchFunction
+fused_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+negated_view = torch.ops.aten._neg_view
 storage_at = _C._construct_storage_from_data_pointer  # (address, device, nbytes). It does not own the memory.
 
 
@@ -77,6 +80,11 @@ def operator(name: str) -> Operator:
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
+def callable_of(op: Operator) -> Callable:
+    """The operator without the Python frame that its class puts around each call."""
+    return op._op
+
+
 def schema(op: Operator) -> Any:
     return op._schema
 
@@ -106,6 +114,21 @@ def blank_tensor(dtype: torch.dtype) -> Tensor:
 
 def is_plain_leaf(tensor: Tensor) -> bool:
     return tensor.is_leaf and not tensor._is_view()
+
+
+def cpu_would_fuse_attention(tensors: Sequence[Tensor | None], *args: Any, **kwargs: Any) -> bool:
+    """Asks the CPU about unwritten tensors of the same geometry. The given ones may be the compiler's fakes."""
+
+    def concrete(sizes: Sequence[Any]) -> list[int]:
+        return [each if isinstance(each, int) else each.node.hint for each in sizes]
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        blank = torch.empty_strided(concrete(tensor.shape), concrete(tensor.stride()), dtype=tensor.dtype, device="cpu")
+        return blank.requires_grad_(tensor.requires_grad)
+
+    with _C._DisableTorchDispatch():
+        stand_ins = [None if each is None else stand_in(each) for each in tensors]
+        return torch.ops.aten._fused_sdp_choice(*stand_ins, *args, **kwargs) == SDPBackend.FLASH_ATTENTION.value
 
 
 def process_group(boxed: Any) -> Any:

@@ -16,25 +16,20 @@ NAME = "sim"
 class Counter(Protocol):
     """Counts the device's bytes, and may refuse more."""
 
+    allocated: int
+    peak: int
+    capacity: int | None
+
     def reserve(self, nbytes: int) -> None: ...
     def release(self, nbytes: int) -> None: ...
 
 
-class _Uncounted:
-    def reserve(self, nbytes: int) -> None:
-        """Installing the device type allocates before there is a device to count against."""
-
-    def release(self, nbytes: int) -> None:
-        """Nothing was counted."""
+counter: Counter  # New allocations count against it. Each stays with the counter that it was made under.
 
 
-_counter: Counter = _Uncounted()
-
-
-def count_against(counter: Counter) -> None:
-    """Later allocations go to `counter`. Earlier ones stay with the counter that they were made under."""
-    global _counter
-    _counter = counter
+def count_against(new_counter: Counter) -> None:
+    global counter
+    counter = new_counter
 
 
 @cache
@@ -58,7 +53,7 @@ class Allocation:
         self.history = order.History(f"a storage made by {operation}")
         self.recorded_streams: tuple[order.Clock, ...] = ()
         self._typed = {host.dtype: host}
-        self._counter = _counter
+        self._counter = counter
         self._clock = streams.current_stream().clock
         self.grow(self.host.nbytes(), operation)
 
@@ -126,7 +121,7 @@ def host_alias(tensor: Tensor, writes: bool, uses: list[order.Use]) -> Tensor:
     alias = allocation.as_dtype(dtype).as_strided(shape, stride, offset)
     if dtype.is_complex and tensor.is_conj():
         alias = alias.conj()
-    return torch.ops.aten._neg_view(alias) if tensor.is_neg() else alias
+    return private.negated_view(alias) if tensor.is_neg() else alias
 
 
 def adopt(host: Tensor, operation: str) -> Tensor:
