@@ -1,10 +1,13 @@
 """Whole models, optimizers and libraries give on the device what they give on the CPU."""
 
 import copy
+import os
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from accelerate.state import AcceleratorState
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -172,14 +175,22 @@ def test_a_pretrained_model_loads_and_generates(do_sample, tmp_path):
     assert (tmp_path / "again/model.safetensors").read_bytes() == (tmp_path / "model.safetensors").read_bytes()
 
 
-@on_strict_ranks(1)
-def test_the_trainer_still_runs_on_the_cpu(tmp_path):
-    model = llama()
-    before = model.lm_head.weight.detach().clone()
+@on_strict_ranks(2)
+def test_the_trainer_runs_on_the_cpu_or_the_device_under_ddp(tmp_path):
+    untrained = llama()
     rows = [{"input_ids": row, "labels": row} for row in text()["input_ids"]]
-    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, max_steps=2, save_steps=2, disable_tqdm=True)
-    transformers.Trainer(model, arguments, train_dataset=rows).train()
-    assert model.device.type == "cpu" and not torch.equal(model.lm_head.weight, before)
+
+    def trained(**environment):
+        model = copy.deepcopy(untrained)
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1", **environment):
+            options = {"use_cpu": True, "max_steps": 2, "save_steps": 2, "disable_tqdm": True}
+            transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **options), train_dataset=rows).train()
+        AcceleratorState._reset_state(reset_partial_state=True)
+        return model.lm_head.weight
+
+    on_host = trained()
+    assert on_host.is_cpu and not torch.equal(on_host, untrained.lm_head.weight)
+    assert_same_bits(trained(ACCELERATE_TORCH_DEVICE="sim:0"), on_host)
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

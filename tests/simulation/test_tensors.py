@@ -3,6 +3,7 @@
 import copy
 import io
 import threading
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -77,6 +78,7 @@ EXPRESSIONS = {
         torch.complex(x, x + 1).conj() @ torch.complex(x, x).t() + torch.complex(x, x).conj().imag[0, 0]
     ),
     "factories": lambda x: torch.eye(3, device=x.device).tril() + torch.linspace(0, 1, 3, device=x.device),
+    "a gradient of zeros": lambda x: torch.autograd.grad(x.requires_grad_().sgn().sum(), x)[0],
     "no elements": lambda x: torch.cat([x[:0].clone(), x]).sum(0),
     "foreach": lambda x: torch.stack(torch._foreach_norm(torch._foreach_mul(list(x), 3))),
     "random": lambda x: torch.rand_like(x) + torch.randn(4, device=x.device) + torch.randperm(4, device=x.device),
@@ -190,7 +192,15 @@ def test_fresh_memory_holds_nan():
         assert torch.empty_strided((2, 2), (1, 2), dtype=dtype, device="sim").isnan().all()
 
 
+@contextmanager
+def without_the_device_thread():
+    """That thread lets go of its tensors a moment after backward returns, which would upset exact counts."""
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
 @on_strict_ranks(1)
+@without_the_device_thread()
 def test_activations_count_against_the_capacity():
     device = SimulatedDevice(capacity=1000, strict=True)
     leaf = torch.ones(100, device="sim", requires_grad=True)
@@ -223,6 +233,7 @@ def test_a_storage_counts_against_the_device_made_last_before_it():
 
 
 @on_strict_ranks(1)
+@without_the_device_thread()
 def test_any_allocation_can_be_made_to_fail():
     def step(failing):
         device = SimulatedDevice(strict=True)

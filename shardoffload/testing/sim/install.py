@@ -1,4 +1,4 @@
-"""Adds the device type to torch. This is all that it changes in the process, and none of it can be undone."""
+"""Adds the device type to torch. This and `patches.py` are all that changes, and none of it can be undone."""
 
 from collections.abc import Callable
 from functools import cache
@@ -47,6 +47,7 @@ _WHOLE_ON_THE_CPU = (
 )
 
 _COMPUTED_HERE: dict[str, Callable] = {
+    "aten::_efficientzerotensor": torch.zeros,  # The CPU's has no memory to adopt.
     "aten::_thnn_fused_gru_cell": recurrent.gru_cell,
     "aten::_thnn_fused_gru_cell_backward": recurrent.gru_cell_backward,
     "aten::_thnn_fused_lstm_cell": recurrent.lstm_cell,
