@@ -78,6 +78,10 @@ def on_device(module, device):
     return module
 
 
+def is_last_rank():
+    return dist.get_rank() == dist.get_world_size() - 1
+
+
 def call_model(model, step, rank):
     return model(tokens_for(step, rank))
 
@@ -88,7 +92,7 @@ def backward_on_both(model, reference, step, loss_of=call_model):
     loss.backward()
     losses = [loss_of(reference, step, rank) for rank in range(dist.get_world_size())]
     torch.stack(losses).mean().backward()
-    torch.testing.assert_close(loss, losses[dist.get_rank()])
+    torch.testing.assert_close(loss, losses[dist.get_rank()], check_device=False)
 
 
 def assert_same_gradients(model, reference, **tolerances):

@@ -18,7 +18,7 @@ from shardoffload.meter import Meter
 from shardoffload.offload import Engine, SavedTensorOffloadContext
 from shardoffload.offload.structure import replace_buffers
 from shardoffload.plan import Layout, Machine, MemoryPlan, Placement, plan_memory
-from shardoffload.plan.costs import all_mailbox_bytes, mailbox_bytes, resting_dtype
+from shardoffload.plan.costs import all_mailbox_bytes, mailbox_bytes, resting_dtype, total
 from shardoffload.sharding.agreement import together
 from shardoffload.sharding.autograd_hooks import hook_into_autograd
 from shardoffload.sharding.deferred import defer_large_gradients
@@ -138,7 +138,7 @@ def _making_room(module: nn.Module, plan: MemoryPlan, device: Device) -> Iterato
 
     It moves back if the shards cannot be allocated.
     """
-    needed = plan.planned["device", "params"] + plan.planned["device", "masters"]
+    needed = total(plan.planned, "device")
     moved = []
     try:
         for parameter in module.parameters():

@@ -2,19 +2,19 @@
 
 import gc
 
-import pytest
 import torch
 
 from shardoffload.plan.costs import total
 from tests.reference import SETUPS
 from tests.scenarios.harness import in_setups
 
-ACCELERATORS = ["strict", pytest.param("cuda", marks=pytest.mark.gpu)]
-
 
 def on_accelerators(*sizes):
-    """Runs `body(setup, ...)` on each number of ranks."""
-    return in_setups(["strict", "cuda"], *sizes)
+    """Runs `body(setup, ...)` on each number of simulated ranks, and on one rank with a GPU.
+
+    Two ranks could share that GPU only over gloo, whose collectives take memory that no plan counts.
+    """
+    return in_setups({"strict": sizes, "cuda": [1]})
 
 
 class Accelerator:

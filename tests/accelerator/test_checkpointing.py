@@ -17,11 +17,12 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential, create_selective_checkpoint_contexts
 
-from shardoffload import ShardedOffloadModel
+from shardoffload import Placement, ShardedOffloadModel
 from shardoffload.offload.residency import Residency
 from tests.accelerator.support import Accelerator, on_accelerators, planned_on_device
 from tests.reference import assert_same_gradients, backward_on_both, on_device
 
+ON_THE_HOST = Placement(update="cpu")  # The buffers of a streamed update would dwarf those of these small models.
 TOKENS = torch.tensor([[3, 1, 4]])  # So few that activations are a small part of the peak.
 
 
@@ -69,7 +70,7 @@ def peak_of_training(setup, module, loss_of, **keywords):
     """Checks the gradients, the prefetching and the traffic. Returns the device's peak, and the plan's."""
     reference = copy.deepcopy(module)
     accelerator = Accelerator(setup)
-    model = ShardedOffloadModel(module, device=accelerator.device, **keywords)
+    model = ShardedOffloadModel(module, device=accelerator.device, placement=ON_THE_HOST, **keywords)
     for _ in range(2):
         model.zero_grad()
         with units_not_prefetched() as late:
@@ -174,7 +175,9 @@ def test_one_checkpoint_around_many_blocks_holds_no_more(setup, reentrant):
     module = Segments(*(Block() for _ in range(12)))
     reference = copy.deepcopy(module)
     accelerator = Accelerator(setup)
-    model = ShardedOffloadModel(module, device=accelerator.device, no_split_module_classes=[Block])
+    model = ShardedOffloadModel(
+        module, device=accelerator.device, placement=ON_THE_HOST, no_split_module_classes=[Block]
+    )
     for _ in range(2):
         model.zero_grad()
         with units_not_prefetched() as late:
@@ -213,7 +216,9 @@ def test_a_hand_written_checkpoint_trains_its_weights(setup, inside):
     module = Stack(*(Block(by_hand if inside else nn.Module.__call__) for _ in range(5)))
     reference = copy.deepcopy(module)
     accelerator = Accelerator(setup)
-    model = ShardedOffloadModel(module, device=accelerator.device, no_split_module_classes=[Block])
+    model = ShardedOffloadModel(
+        module, device=accelerator.device, placement=ON_THE_HOST, no_split_module_classes=[Block]
+    )
     run = nn.Module.__call__ if inside else by_hand
     model(rows(), run).square().mean().backward()
     assert accelerator.peak <= 1.05 * planned_on_device(model)

@@ -1,6 +1,8 @@
 """TRL's trainers with their own defaults (bf16, activation checkpointing, the fused head) and an untied head."""
 
 import os
+import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -8,11 +10,11 @@ import torch
 from datasets import Dataset
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from tests.accelerator.support import ACCELERATORS
+from tests.gpu.test_gpu import torchrun
 from tests.integrations.support import as_a_fresh_script, is_sharded, weights_of
 from tests.integrations.test_trl import ShardedDPOTrainer, ShardedGRPOTrainer, ShardedSFTTrainer
 from tests.launch.tiny import save_model
-from tests.ranks import run_on_ranks, run_on_strict_ranks
+from tests.ranks import run_on_strict_ranks
 from tests.reference import SETUPS
 
 
@@ -58,10 +60,17 @@ def matches_ddp(method, folder, setup):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("setup", ACCELERATORS)
-def test_default_settings_match_ddp(setup, method, tmp_path):
+def test_default_settings_match_ddp(method, tmp_path):
     save_model(tmp_path / "start", tied=False)
-    if setup == "strict":
-        run_on_strict_ranks(2, as_a_fresh_script, matches_ddp, method, tmp_path, setup)
-    else:
-        run_on_ranks(1, as_a_fresh_script, matches_ddp, method, tmp_path, setup)
+    run_on_strict_ranks(2, as_a_fresh_script, matches_ddp, method, tmp_path, "strict")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_default_settings_match_ddp_on_every_gpu(method, tmp_path):
+    save_model(tmp_path / "start", tied=False)
+    torchrun(torch.cuda.device_count(), __name__, method, tmp_path)
+
+
+if __name__ == "__main__":
+    matches_ddp(sys.argv[1], Path(sys.argv[2]), "cuda")

@@ -147,7 +147,7 @@ def test_weights_still_meet_cpu_tensors(setup):
 @on_accelerators(2)
 def test_a_stock_optimizers_state_stays_on_the_host(setup):
     accelerator = Accelerator(setup)
-    model = ShardedOffloadModel(perceptron(*[256] * 9), device=accelerator.device)
+    model = ShardedOffloadModel(perceptron(*[256] * 9), device=accelerator.device, placement=Placement(update="cpu"))
     for options in ({"foreach": False}, {"foreach": True}, {"fused": True}):
         optimizer = torch.optim.AdamW(model.parameters(), **options)
         model(torch.ones(1, 256)).sum().backward()
@@ -221,7 +221,7 @@ def test_a_model_that_is_already_on_the_device_is_wrapped_inside_its_budget(setu
     reference = copy.deepcopy(module)
     budget = int(1.1 * sum(each.nbytes for each in module.parameters()))
     accelerator = Accelerator(setup)
-    placement = Placement(device_memory=budget, activation_memory="40kB")
+    placement = Placement(device_memory=budget, activation_memory="40kB", update="cpu")
     model = ShardedOffloadModel(module.to(accelerator.torch_device), device=accelerator.device, placement=placement)
     assert planned_on_device(model) > 0.8 * budget
     optimizer = AdamW(model.parameters())

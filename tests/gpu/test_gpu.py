@@ -13,11 +13,11 @@ from tests.gpu import parity
 from tests.ranks import run_on_ranks
 
 
-def torchrun(ranks, device, folder, backend, **environment):
+def torchrun(ranks, module, *arguments, **environment):
     """Fresh processes, since CUDA does not survive a fork and the sanitizer starts with torch."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     job = subprocess.Popen(
-        [*launcher, "-m", parity.__name__, device, folder, backend],
+        [*launcher, "-m", module, *arguments],
         cwd=Path(__file__).parents[2],
         env=os.environ | environment,
     )
@@ -38,25 +38,25 @@ def test_resuming_on_the_simulated_device(tmp_path):
 
 @pytest.mark.slow
 def test_the_whole_script_on_the_simulated_device(tmp_path):
-    torchrun(2, "simulated-no-link", tmp_path, "gloo")
+    torchrun(2, parity.__name__, "simulated-no-link", tmp_path, "gloo")
 
 
 @pytest.mark.gpu
 def test_one_gpu_under_the_stream_sanitizer(tmp_path):
-    torchrun(1, "cuda", tmp_path, "gloo", TORCH_CUDA_SANITIZER="1")
+    torchrun(1, parity.__name__, "cuda", tmp_path, "gloo", TORCH_CUDA_SANITIZER="1")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cpu:gloo,cuda:nccl", "nccl"])
 def test_nccl_on_every_gpu(backend, tmp_path):
-    torchrun(torch.cuda.device_count(), "cuda", tmp_path, backend)
+    torchrun(torch.cuda.device_count(), parity.__name__, "cuda", tmp_path, backend)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda", "cuda-no-link"])
 def test_two_gloo_ranks_on_one_gpu(device, tmp_path):
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    torchrun(2, device, tmp_path, "gloo", CUDA_VISIBLE_DEVICES=first)
+    torchrun(2, parity.__name__, device, tmp_path, "gloo", CUDA_VISIBLE_DEVICES=first)
 
 
 @pytest.mark.gpu

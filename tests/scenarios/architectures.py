@@ -68,5 +68,5 @@ def train_alike(model, reference, loss_of, checkpointing):
             optimizer.zero_grad()
         with torch.no_grad():
             for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
-                torch.testing.assert_close(whole := ours.whole(), theirs)
+                torch.testing.assert_close(whole := ours.whole(), theirs.cpu())
                 theirs.copy_(whole)  # Or rounding could send a token to another expert in the next step.

@@ -17,7 +17,7 @@ def pytest_collection_modifyitems(items):
         if hasattr(getattr(item, "function", None), "body") and "setup" in (place := item.callspec.params):
             variants[item.function, place["size"], list(SETUPS).index(place["setup"])].append(item)
     for (_, size, setup), its_variants in variants.items():
-        period = 2 if len(its_variants) == 1 else 4
+        period = 2 if len(its_variants) == 1 or setup == list(SETUPS).index("strict") else 4
         for number, item in enumerate(its_variants):
             if (number + setup + size * period // 2) % period:
                 item.add_marker(pytest.mark.slow)

@@ -29,17 +29,18 @@ def on_ranks(*sizes):
     return lambda body: pytest.mark.parametrize("size", sizes)(_as_test(body))
 
 
-def in_setups(setups, *sizes):
-    """Runs `body(setup, ...)` in each setup, on the given numbers of ranks or else on its usual ones."""
+def in_setups(sizes_by_setup):
+    """Runs `body(setup, ...)` in each setup, on each of its numbers of ranks."""
     places = [
         pytest.param(setup, size, marks=[pytest.mark.gpu] * (setup == "cuda"))
-        for setup in setups
-        for size in sizes or SIZES[setup]
+        for setup, sizes in sizes_by_setup.items()
+        for size in sizes
     ]
     return lambda body: pytest.mark.parametrize(("setup", "size"), places)(_as_test(body))
 
 
 everywhere = in_setups(SIZES)
+on_several_ranks = in_setups({setup: [size for size in sizes if size > 1] for setup, sizes in SIZES.items()})
 
 
 def _as_test(body):

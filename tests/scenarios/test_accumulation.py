@@ -18,6 +18,7 @@ from tests.reference import (
     assert_same_weights,
     backward_on_both,
     call_model,
+    is_last_rank,
     sgd,
     tokens_for,
     train_both,
@@ -54,7 +55,8 @@ def test_the_mean_over_unequal_numbers_of_tokens(setup):
         return tokens, tokens.roll(1, 1).masked_fill(torch.arange(7) >= rank * (3 * index + 1), -100)
 
     def cross_entropy(model, tokens, labels, reduction):
-        return nn.functional.cross_entropy(model(tokens).flatten(0, 1), labels.flatten(), reduction=reduction)
+        logits = model(tokens).flatten(0, 1)
+        return nn.functional.cross_entropy(logits, labels.flatten().to(logits.device), reduction=reduction)
 
     model, reference = wrap_with_reference(nn.Sequential(nn.Embedding(23, 7), nn.Linear(7, 23)), setup)
     batches = [batch_for(index, dist.get_rank()) for index in range(2)]
@@ -112,7 +114,7 @@ def test_clipping_sees_the_whole_model(setup):
         backward_on_both(model, reference, step)
         norm, expected = clip(0.05, order), nn.utils.clip_grad_norm_(reference.parameters(), 0.05, order)
         assert type(norm) is torch.Tensor and expected > 0.05
-        torch.testing.assert_close(norm, expected)
+        torch.testing.assert_close(norm.cpu(), expected.cpu())
         assert len(set(model.ranks.gather("compare norms", norm.item()))) == 1
     assert_same_gradients(model, reference)
 
@@ -127,11 +129,11 @@ def test_clipping_by_value_and_editing_gradients(setup):
         model.blocks[0].up.weight.grad /= 3
         model.blocks[1].up.weight.grad = model.blocks[1].up.weight.grad.sign()
         model.blocks[1].down.weight.grad = model.blocks[1].down.weight.grad.data
-        model.blocks[2].up.bias.grad = torch.arange(23.0)
+        model.blocks[2].up.bias.grad = torch.arange(23.0, device=pair[0].device)
         del model.blocks[2].gain.grad
     assert isinstance(pair[0].blocks[2].up.bias.grad, ShardedTensor)
     assert_same_gradients(*pair)
-    torch.testing.assert_close(pair[0].clip_grad_norm_(1.0), nn.utils.clip_grad_norm_(pair[1].parameters(), 1.0))
+    torch.testing.assert_close(pair[0].clip_grad_norm_(1.0), nn.utils.clip_grad_norm_(pair[1].parameters(), 1.0).cpu())
 
 
 @on_ranks(2, 3)
@@ -156,7 +158,7 @@ def test_a_non_finite_gradient_changes_nothing(setup, dtype, poison):
     optimizer.step()
     before = snapshot(model, optimizer)
     loss = call_model(model, 1, dist.get_rank())
-    (loss + model.blocks[1].gain * (poison if dist.get_rank() == 1 else 0)).backward()
+    (loss + model.blocks[1].gain * (poison if is_last_rank() else 0)).backward()
     assert not model.clip_grad_norm_(1.0).isfinite()
     with pytest.raises(NonFiniteGradientError, match=r"'blocks\.1\.gain'.*zero_grad"):
         optimizer.step()

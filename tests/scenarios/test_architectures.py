@@ -85,7 +85,7 @@ def test_peft_adapters_with_checkpointing_and_switched_off(setup, reentrant):
 @everywhere
 def test_generating_different_lengths_between_steps(setup, name, options):
     model, reference = wrap_with_reference(build(name), setup)
-    prompt, length = text_for(0, dist.get_rank())["input_ids"], 1 + 2 * dist.get_rank()
+    prompt, length = text_for(0, dist.get_rank())["input_ids"].to(model.device), 1 + 2 * dist.get_rank()
     generated = []
     for each in (model, reference):
         torch.manual_seed(dist.get_rank())

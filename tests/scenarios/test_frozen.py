@@ -27,7 +27,7 @@ def test_frozen_and_trainable_weights_share_a_block(setup):
     train_both(model, reference, clip=0.1)
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         assert ours.requires_grad == theirs.requires_grad
-        assert ours.requires_grad or torch.equal(ours.whole(), theirs)
+        assert ours.requires_grad or torch.equal(ours.whole(), theirs.cpu())
 
 
 @pytest.mark.parametrize("optimizer", [shardoffload.AdamW, torch.optim.AdamW])
@@ -96,6 +96,6 @@ def test_unfreezing_16_bit_weights_gives_them_a_master(setup):
     weight = module.blocks[0].norm.weight.requires_grad_()
     call_model(model, 0, dist.get_rank()).backward()
     torch.optim.SGD([weight], lr=1e-3).step()
-    expected = reference.blocks[0].norm.weight.float() - 1e-3 * weight.grad.whole()
+    expected = reference.blocks[0].norm.weight.float().cpu() - 1e-3 * weight.grad.whole()
     assert not torch.equal(expected, expected.bfloat16().float())
     torch.testing.assert_close(weight.whole(), expected, rtol=0, atol=1e-7)

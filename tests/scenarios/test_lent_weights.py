@@ -44,7 +44,8 @@ class ComparesWithOtherWeights(TinyModel):
 
     def forward(self, tokens):
         hidden = self.embedding(tokens)
-        return (self.blocks(hidden) - torch.func.functional_call(self.blocks, self.others, hidden)).square().mean()
+        others = {name: each.to(hidden.device) for name, each in self.others.items()}
+        return (self.blocks(hidden) - torch.func.functional_call(self.blocks, others, hidden)).square().mean()
 
 
 @everywhere

@@ -54,7 +54,7 @@ def step_both(model, reference, make, steps=2):
     for step in range(steps):
         call_model(model, step, dist.get_rank()).backward()
         for ours, theirs in zip(*pair, strict=True):
-            theirs.grad = ours.grad.whole()
+            theirs.grad = ours.grad.whole().to(model.device)
         with mock.patch.object(Piece, "gather", autospec=True, side_effect=Piece.gather) as gather:
             optimizers[0].step()
         assert gather.called == (make.func.__name__ in NEED_WHOLE_TENSORS), make

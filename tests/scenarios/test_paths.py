@@ -6,8 +6,8 @@ import torch.distributed as dist
 from torch import nn
 
 from shardoffload import RankError
-from tests.reference import TinyModel, call_model, tokens_for, train_both, wrap_with_reference
-from tests.scenarios.harness import everywhere
+from tests.reference import TinyModel, call_model, is_last_rank, tokens_for, train_both, wrap_with_reference
+from tests.scenarios.harness import everywhere, on_several_ranks
 from tests.scenarios.models import Routed, along, features_for, perceptron
 
 
@@ -70,7 +70,7 @@ def test_only_one_rank_has_images(setup):
     train_both(*wrap_with_reference(TwoTowers(), setup), images_on_one_rank, steps=4)
 
 
-@everywhere
+@on_several_ranks
 def test_only_the_skipped_tower_is_trainable(setup):
     module = TwoTowers().requires_grad_(False)
     module.vision.requires_grad_()
@@ -96,7 +96,7 @@ def test_ranks_call_different_parts_or_different_models(setup):
 
     def loss_of(models, step, rank):
         called = [models[0], models[1], models[0].get_submodule("module.4" if models is ours else "4")]
-        return called[(step + rank) % 3](features_for(step, rank)).square().mean()
+        return called[(step + rank) % 3](features_for(step, rank).to(pairs[0][0].device)).square().mean()
 
     ours, theirs = (nn.ModuleList(each) for each in zip(*pairs, strict=True))
     ours.full_state_dict = lambda: {
@@ -116,7 +116,7 @@ def test_uneven_evaluation_inside_join(setup, mode):
         train_both(model, reference, steps=1)
 
 
-@everywhere
+@on_several_ranks
 def test_uneven_work_outside_join_is_a_clear_error(setup):
     model, reference = wrap_with_reference(TinyModel(), setup)
     with pytest.raises(RankError, match=r"out of step.*join\(\)"), torch.no_grad():
@@ -130,7 +130,7 @@ def test_uneven_work_outside_join_is_a_clear_error(setup):
 def test_backward_inside_join_is_a_clear_error(setup):
     model, reference = wrap_with_reference(TinyModel(), setup)
     with pytest.raises(RuntimeError, match="Run backward outside it"), model.join():
-        if dist.get_rank() == 1:
+        if is_last_rank():
             call_model(model, 0, 0).backward()
     train_both(model, reference, steps=1)
 

@@ -10,7 +10,15 @@ import torch.distributed as dist
 from torch import nn
 
 import shardoffload
-from tests.reference import TinyModel, assert_same_weights, call_model, sgd, train_both, wrap_with_reference
+from tests.reference import (
+    TinyModel,
+    assert_same_weights,
+    call_model,
+    is_last_rank,
+    sgd,
+    train_both,
+    wrap_with_reference,
+)
 from tests.scenarios.harness import everywhere
 from tests.scenarios.models import features_for, mean_square, perceptron
 from tests.scenarios.test_accumulation import snapshot
@@ -27,7 +35,7 @@ def assert_mean_of_ranks_gradients(model, computing, loss_of, resolution):
     for parameter, *parts in zip(ours, *by_rank, strict=True):
         largest = max(part.abs().max().item() for part in parts)
         exact = sum(part.float() for part in parts) / size
-        torch.testing.assert_close(parameter.grad.whole(), exact, rtol=0, atol=size * largest * resolution)
+        torch.testing.assert_close(parameter.grad.whole(), exact.cpu(), rtol=0, atol=size * largest * resolution)
 
 
 class Mixed(nn.Module):
@@ -76,11 +84,9 @@ def test_tiny_updates_add_up_and_buffers_are_not_rounded(setup):
 
 @everywhere
 def test_autocast(setup):
-    def loss_of(model, step, rank):
-        with torch.autocast("cpu", torch.bfloat16):
-            return call_model(model, step, rank)
-
-    assert_mean_of_ranks_gradients(*wrap_with_reference(TinyModel(), setup), loss_of, 2**-22)
+    model, reference = wrap_with_reference(TinyModel(), setup)
+    loss_of = torch.autocast(model.device.type, torch.bfloat16)(call_model)
+    assert_mean_of_ranks_gradients(model, reference, loss_of, 2**-22)
 
 
 @everywhere
@@ -88,11 +94,11 @@ def test_autocast_leaves_the_librarys_own_arithmetic_alone(setup):
     model, reference = wrap_with_reference(TinyModel(), setup)
     loss_of = torch.autocast("cpu", enabled=False)(call_model)
     loss_of(model, 0, dist.get_rank()).backward()
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16), torch.autocast(model.device.type, torch.bfloat16):
         norms = [model.clip_grad_norm_(math.inf), nn.utils.clip_grad_norm_(model.parameters(), 1e9)]
     model.zero_grad()
     torch.stack([loss_of(reference, 0, rank) for rank in range(dist.get_world_size())]).mean().backward()
-    torch.testing.assert_close(norms, [nn.utils.clip_grad_norm_(reference.parameters(), 1e9)] * 2)
+    torch.testing.assert_close(norms, [nn.utils.clip_grad_norm_(reference.parameters(), 1e9)] * 2, check_device=False)
 
 
 SCALERS = {"ours": shardoffload.GradScaler, "stock": torch.amp.GradScaler}
@@ -110,22 +116,22 @@ OPTIMIZERS = {
 def test_fp16_overflow_is_one_decision(setup, scaler, optimizer):
     model, masters = wrap_with_reference(perceptron(7, 11, 3), setup, compute_dtype=torch.float16)
     ours, theirs = (make(each.parameters()) for make, each in zip(OPTIMIZERS[optimizer], (model, masters), strict=True))
-    scaler, scale = SCALERS[scaler]("cpu", init_scale=256.0, growth_interval=2), 256.0
+    scaler, scale = SCALERS[scaler](model.device.type, init_scale=256.0, growth_interval=2), 256.0
     rank, size = dist.get_rank(), dist.get_world_size()
     for step, (event, growth) in enumerate([("", 1), ("one rank", 0.5), ("one shard", 0.5), ("clip", 1), ("", 2)]):
         before = snapshot(model, ours)
         loss = model(features_for(step, rank)).float().square().mean()
-        scaler.scale(loss * (1e6 if event == "one rank" and rank == 1 else 1)).backward()
+        scaler.scale(loss * (1e6 if event == "one rank" and is_last_rank() else 1)).backward()
         if event == "one shard":
             model.module[2].bias.grad[-1] = math.inf
         for master, parameter in zip(masters.parameters(), model.parameters(), strict=True):
-            master.grad = parameter.grad.whole() / scale
+            master.grad = parameter.grad.whole().to(model.device) / scale
         if event == "clip":
             computing = copy.deepcopy(masters)
             computing.zero_grad()
             torch.stack([mean_square(computing, step, each) for each in range(size)]).mean().backward()
             scaler.unscale_(ours)
-            norm = model.clip_grad_norm_(0.1)
+            norm = model.clip_grad_norm_(0.1).to(model.device)
             torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(masters.parameters(), 0.1))
             torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(computing.parameters(), 1), rtol=2**-8, atol=0)
         scaler.step(ours)
@@ -146,7 +152,7 @@ def test_one_scaler_for_two_optimizers_and_a_plain_parameter(setup, scaler):
     """An overflow skips only the optimizer that it belongs to, and on every rank."""
     model, reference = wrap_with_reference(TinyModel(), setup)
     for each, scaling in ((model, SCALERS[scaler]), (reference, torch.amp.GradScaler)):
-        scaling, temperature = scaling("cpu", init_scale=8.0), nn.Parameter(torch.ones(()))
+        scaling, temperature = scaling(model.device.type, 8.0), nn.Parameter(torch.ones((), device=model.device))
         matrices, rest = ([p for p in each.parameters() if (p.ndim == 2) == wanted] for wanted in (True, False))
         optimizers = [sgd(matrices), sgd([*rest, temperature])]
         for step in range(3):
@@ -155,7 +161,7 @@ def test_one_scaler_for_two_optimizers_and_a_plain_parameter(setup, scaler):
             scaling.scale(loss).backward()
             if step == 1:
                 each.blocks[0].gain.grad.fill_(math.nan)
-            if step == 2 and (each is reference or dist.get_rank() == 1):
+            if step == 2 and (each is reference or is_last_rank()):
                 temperature.grad.fill_(math.inf)
             for optimizer in optimizers:
                 scaling.step(optimizer)

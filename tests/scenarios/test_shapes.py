@@ -1,6 +1,5 @@
 """Models of awkward shapes, and outputs of awkward types."""
 
-import copy
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from tests.reference import (
     SETUPS,
     TinyModel,
     assert_same_gradients,
+    assert_same_weights,
     sgd,
     train_both,
     wrap_with_reference,
@@ -113,7 +113,8 @@ class Packings(nn.ModuleList):
 def test_containers_keep_their_type(setup):
     def loss_of(model, step, rank):
         pack, unpack = CONTAINERS[step]
-        output = model(packed := pack(features_for(step, rank).double()), pack, unpack)
+        features = features_for(step, rank).to(next(model.parameters()).device, torch.float64)
+        output = model(packed := pack(features), pack, unpack)
         assert type(output) is type(packed)
         return unpack(output).square().mean()
 
@@ -193,8 +194,8 @@ def test_layers_that_hold_their_weights_in_unusual_ways(setup, name):
 @everywhere
 def test_batch_norm_follows_ddp_without_buffer_broadcasts(setup, tmp_path):
     module = nn.Sequential(nn.Linear(7, 11), nn.Tanh(), nn.BatchNorm1d(11), nn.Linear(11, 3))
-    ddp = nn.parallel.DistributedDataParallel(reference := copy.deepcopy(module), broadcast_buffers=False)
-    model, _ = wrap_with_reference(module, setup)
+    model, reference = wrap_with_reference(module, setup)
+    ddp = nn.parallel.DistributedDataParallel(reference, broadcast_buffers=False)
     optimizers = [sgd(model.parameters()), sgd(ddp.parameters())]
     for step in range(3):
         for each in (model, ddp):
@@ -204,7 +205,7 @@ def test_batch_norm_follows_ddp_without_buffer_broadcasts(setup, tmp_path):
             each.step()
             each.zero_grad()
     torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
-    torch.testing.assert_close(model.full_state_dict(), reference.state_dict() if dist.get_rank() == 0 else {})
+    assert_same_weights(model, reference)
     saved = [each.clone() for each in model.buffers()]
     shardoffload.save_checkpoint(tmp_path, model)
     mean_square(model, 9, 0)

@@ -64,7 +64,7 @@ PENALTIES = {
     "squares": lambda model: sum(each.square().sum() for each in model.parameters()),
     "norms": lambda model: sum(each.norm() + each.norm(1) for each in model.parameters() if each.ndim == 2),
     "flattened": lambda model: nn.utils.parameters_to_vector(model.parameters()).abs().mean(),
-    "orthogonality": lambda model: (model.head.weight.T @ model.head.weight - torch.eye(11))[1:].square().mean(),
+    "orthogonality": lambda model: (model.head.weight.T @ model.head.weight - 1)[1:].square().mean(),
 }
 
 
@@ -100,7 +100,7 @@ def test_hooks_on_parameters_see_the_mean_gradient(setup):
     reference.head.weight.register_hook(clamp)
     seen = {model: [], reference: []}
     for each, norms in seen.items():
-        each.blocks[0].up.weight.register_hook(lambda gradient: gradient * torch.arange(11))
+        each.blocks[0].up.weight.register_hook(lambda gradient: gradient * torch.arange(11, device=model.device))
         each.blocks[1].gain.register_hook(lambda gradient, norms=norms: norms.append(gradient.norm()))
         each.blocks[2].gain.register_hook(lambda gradient: 1 / 0).remove()
     for step in range(2):

@@ -71,7 +71,7 @@ def test_reading_a_weight_between_steps_gives_the_whole_tensors_answer(mode):
 
 
 def swap_and_restore(weight):
-    kept, weight.data = weight.data, torch.zeros(23, 11)
+    kept, weight.data = weight.data, weight.new_zeros(23, 11)
     assert weight.abs().sum() == 0
     weight.data = kept * 2
 
@@ -84,17 +84,17 @@ EDITS = [
     lambda weight: weight.T[2].fill_(0.25),
     lambda weight: weight.view(-1)[100:150].neg_(),
     lambda weight: weight.__setitem__(weight < 0, 0.125),
-    lambda weight: weight.add_(torch.arange(11)),
+    lambda weight: weight.add_(torch.arange(11, device=weight.device)),
     lambda weight: weight.div_(weight.norm(dim=1, keepdim=True)),
     lambda weight: weight.sub_(weight.mean()),
     lambda weight: weight.fill_diagonal_(3),
-    lambda weight: weight.masked_fill_(torch.arange(11) == 4, 2),
+    lambda weight: weight.masked_fill_(torch.arange(11, device=weight.device) == 4, 2),
     lambda weight: weight.copy_(weight.flip(0)),
     lambda weight: torch.add(weight, 1, out=weight),
-    lambda weight: nn.utils.vector_to_parameters(torch.linspace(-1, 1, 253), [weight]),
+    lambda weight: nn.utils.vector_to_parameters(torch.linspace(-1, 1, 253, device=weight.device), [weight]),
     swap_and_restore,
-    lambda weight: nn.init.trunc_normal_(weight, generator=torch.Generator().manual_seed(1)),
-    lambda weight: nn.init.orthogonal_(weight, generator=torch.Generator().manual_seed(1)),
+    lambda weight: nn.init.trunc_normal_(weight, generator=torch.Generator(weight.device).manual_seed(1)),
+    lambda weight: nn.init.orthogonal_(weight, generator=torch.Generator(weight.device).manual_seed(1)),
 ]
 
 
@@ -107,7 +107,7 @@ def test_editing_a_weight_between_steps_edits_the_whole_tensor(setup, mode):
             edit(model.head.weight)
         with torch.no_grad():
             edit(reference.head.weight)
-        torch.testing.assert_close(model.head.weight.whole(), reference.head.weight, msg=f"edit {number}")
+        torch.testing.assert_close(model.head.weight.whole(), reference.head.weight.cpu(), msg=f"edit {number}")
     torch.testing.assert_close(call_model(model, 0, 0), call_model(reference, 0, 0))
 
 
@@ -129,7 +129,7 @@ def test_summoned_weights_are_whole_and_rank_zeros_edits_are_kept(setup):
     with model.summon_full_params():
         assert all(type(each) is nn.Parameter for each in model.parameters())
         assert model.head.weight is model.embedding.weight
-        torch.testing.assert_close(model.state_dict(), reference.state_dict())
+        torch.testing.assert_close(model.state_dict(), reference.state_dict(), check_device=False)
     loss.backward()  # Reading changed nothing.
     model.zero_grad()
     bias = model.blocks[1].up.bias
@@ -137,10 +137,10 @@ def test_summoned_weights_are_whole_and_rank_zeros_edits_are_kept(setup):
         assert type(model.blocks[0].gain) is not nn.Parameter
         for each in (model, reference) if dist.get_rank() == 0 else (reference,):
             each.blocks[1].up.weight[3:] = 0.5
-            each.blocks[1].down.weight.data = torch.ones(11, 23) / 9
-            each.blocks[1].gain = nn.Parameter(torch.tensor(0.1))
-        for each in (bias, reference.blocks[1].up.bias):
-            each.data.numpy()[0] = 7
+            each.blocks[1].down.weight.data = each.blocks[1].gain.new_ones(11, 23) / 9
+            each.blocks[1].gain = nn.Parameter(each.blocks[1].gain.new_tensor(0.1))
+        bias.data.numpy()[0] = 7
+        reference.blocks[1].up.bias[0] = 7
     train_both(model, reference, steps=1)
 
 
