@@ -29,7 +29,7 @@ from shardoffload import torch_private
 from shardoffload.buckets import GradBucket
 from shardoffload.compiler import keep_compiler_out
 from shardoffload.meter import Meter
-from shardoffload.offload.backward import however_backward_ends
+from shardoffload.offload.backward import expose_backward_errors, however_backward_ends
 from shardoffload.offload.interfaces import GradientSink, Passes, WeightSource
 from shardoffload.offload.later_loans import follow_later_loans
 from shardoffload.offload.loan import WRITTEN_IN_A_PASS, Loan, Slot, reclaim, slots_of
@@ -107,6 +107,7 @@ class Engine:
         self._check = weakref.WeakMethod(check)
         keep_compiler_out()
         follow_later_loans()
+        expose_backward_errors()
         before = torch_private.never_compile(partial(self._enter_module))
         after = torch_private.never_compile(partial(self._leave_module))
         paths = [unit.split(".") for unit in self._layout.units]
@@ -255,7 +256,7 @@ class Engine:
             # An interrupt leaves a recomputation's calls open. Autograd has already put the saved-tensor hooks back.
             del self._calls[outer_calls:]
         self._unsent.discard()
-        self._end_backward("an exception")
+        self._end_backward(repr(sys.exception()) if sys.exception() else "an exception")
 
     def _fetch_again(self, bucket: int) -> Tensor:
         self._begin_backward()

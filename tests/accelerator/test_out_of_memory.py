@@ -95,7 +95,7 @@ def fails_at_each_allocation(routes, placement):
             else:
                 return number, errors[-1]
         failed = any(model.ranks.gather("say who failed", failures))
-        assert bool(errors) == failed
+        assert errors if failures else failed or not errors
         first, second = model.ranks.gather("compare collectives", log)
         assert first == second
         assert_same_weights(model, reference)

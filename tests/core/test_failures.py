@@ -48,7 +48,9 @@ def recovers_from_an_exception(setup, phase, failing):
     model, reference = wrap_with_reference(TinyModel(), setup)
     fails_here = dist.get_rank() in failing
     handle = in_block(model, phase, raise_out_of_memory if fails_here else lambda: None)
-    expected, text = (torch.OutOfMemoryError, "no room") if fails_here else (RankError, f"Rank {failing[0]} raised")
+    expected, text = (
+        (torch.OutOfMemoryError, "no room") if fails_here else (RankError, f"Rank {failing[0]} raised.*no room")
+    )
     with pytest.raises(expected, match=text):
         call_model(model, 0, dist.get_rank()).backward()
     handle.remove()
