@@ -66,7 +66,7 @@ def train(trainer: Trainer, output: Output | None, options: Namespace, job: Job)
 
 def main(arguments: list[str] | None = None) -> int:
     options = parse_options(arguments)
-    job = Job(options.timeout)
+    job = Job(options.timeout, options.device)
     try:
         return finetune(options, job)
     except (JobError, CheckpointError, MemoryBudgetError, RankError) as error:

@@ -16,8 +16,8 @@ from shardoffload.comm import join_ranks
 class Job:
     """Talks over the model's own control channel, so a dead or stuck rank is named here too."""
 
-    def __init__(self, timeout: timedelta) -> None:
-        _, group = join_ranks(device=None, group=None, timeout=timeout)  # The model will find the same GPU current.
+    def __init__(self, timeout: timedelta, device: Any = None) -> None:
+        _, group = join_ranks(device, group=None, timeout=timeout)  # The model will find the same GPU current.
         self.rank, self.ranks = group.rank, group.size
         self.gather: Callable[[str, Any], list[Any]] = group.gather
 

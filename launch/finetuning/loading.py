@@ -20,6 +20,7 @@ def load_model(options: Namespace) -> ShardedOffloadModel:
             model_class=transformers.AutoModelForCausalLM,
             prepare=partial(_prepare, options=options),
             dtype=stored_dtype,
+            device=options.device,
             compute_dtype=options.dtype,
             placement=options.placement,
             shard_size=options.shard_size,

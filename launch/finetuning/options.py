@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from shardoffload import Placement
+from shardoffload.testing import SimulatedDevice
 
+DEVICES = ["cuda", "cpu", "simulated"]
 DTYPES = {
     **dict.fromkeys(["fp32", "float32"], torch.float32),
     **dict.fromkeys(["bf16", "bfloat16"], torch.bfloat16),
@@ -50,18 +52,22 @@ def parse_options(arguments: list[str] | None = None) -> Namespace:
         options.learning_rate = LORA_LEARNING_RATE if options.lora_rank else LEARNING_RATE
     if options.lora_rank and options.lora_alpha is None:
         options.lora_alpha = 2.0 * options.lora_rank
-    options.dtype = DTYPES[options.dtype or _fastest_safe_dtype()]
+    options.dtype = DTYPES[options.dtype or _fastest_safe_dtype(options.device)]
     options.timeout = timedelta(seconds=options.timeout)
     try:
         names = vars(options).keys() & {field.name for field in fields(Placement)}
         options.placement = Placement(**{name: getattr(options, name) for name in names})
     except ValueError as error:
         parser.error(str(error))
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and torch finds none. Leave it out, or try --device simulated.")
+    if options.device == "simulated":
+        options.device = SimulatedDevice(options.placement.device_memory, strict=True)
     return options
 
 
-def _fastest_safe_dtype() -> str:
-    if not torch.cuda.is_available():
+def _fastest_safe_dtype(device: str | None) -> str:
+    if device not in (None, "cuda") or not torch.cuda.is_available():
         return "fp32"
     major, _ = torch.cuda.get_device_capability()
     return "bf16" if major >= 8 else "fp32"  # Older GPUs only emulate bf16.
@@ -104,6 +110,7 @@ def _adder(parser: ArgumentParser, title: str) -> Add:
 def _model_options(add: Add) -> None:
     add("--model", "a name on the Hugging Face Hub, or a folder", required=True, metavar="NAME")
     add("--dtype", "of forward and backward (default: bf16 on a GPU that has it, else fp32)", choices=DTYPES)
+    add("--device", "where forward and backward run (default: a GPU if there is one)", choices=DEVICES)
     add("--activation-checkpointing", "recompute each block in backward, to save memory", action="store_true")
     add("--lora-rank", "train LoRA adapters of this rank, and freeze the model", type=_count)
     add("--lora-alpha", "scale of the adapters (default: twice the rank)", type=_positive)

@@ -34,7 +34,9 @@ class Progress:
             self._log(f"skipped, as the gradients are not finite (loss {step.loss:.4f})")
         else:
             self._unlogged.append(step)
-        status = f"loss {step.loss:.3f}, {step.tokens / step.seconds:,.0f} tokens/s, {_memory()}"
+        status = (
+            f"loss {step.loss:.3f}, {step.tokens / step.seconds:,.0f} tokens/s, {_memory(self._trainer.model.device)}"
+        )
         self._bar.set_postfix_str(status, refresh=False)
         self._bar.update()
 
@@ -57,8 +59,8 @@ class Progress:
         self._job.say(f"step {self._trainer.steps_done}: {message}")
 
 
-def _memory() -> str:
+def _memory(device: torch.device) -> str:
     host = f"host {format_size(psutil.Process().memory_info().rss, binary=True)}"
-    if not torch.cuda.is_available():
+    if device.type == "cpu":
         return host
-    return f"{host}, GPU {format_size(torch.cuda.max_memory_allocated(), binary=True)}"
+    return f"{host}, device {format_size(torch.get_device_module(device).max_memory_allocated(), binary=True)}"

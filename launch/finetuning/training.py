@@ -42,7 +42,7 @@ class Trainer:
         self.model, self.options = model, options
         self._data, self._job = data, job
         self.optimizer = AdamW(_decay_groups(model, options.weight_decay), lr=options.learning_rate)
-        self.scaler = GradScaler(enabled=options.dtype == torch.float16)
+        self.scaler = GradScaler(model.device.type, enabled=options.dtype == torch.float16)
         self.steps_done = 0
         self._examples_used = 0
         self._skipped_in_a_row = 0

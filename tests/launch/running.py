@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
         return {int(step): float(loss) for step, loss in re.findall(rf"step (\d+): {kind} ([\d.]+)", self.out)}
 
 
-def _main(arguments, meddling):
+def main(arguments, meddling=nullcontext):
     out, err = io.StringIO(), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err), meddling():
         status = finetune.main(arguments)
@@ -35,7 +35,7 @@ def _main(arguments, meddling):
 
 def attempt(ranks, options, meddling=nullcontext):
     """Each rank's outcome. `meddling()` is a context that every rank runs in."""
-    return run_on_ranks(ranks, _main, f"{QUICK} {options}".split(), meddling)
+    return run_on_ranks(ranks, main, f"{QUICK} {options}".split(), meddling)
 
 
 def run(ranks, options, meddling=nullcontext):
