@@ -51,6 +51,15 @@ def test_mixing_devices_raises_where_cuda_does():
     assert values.tolist() == [0, 7, 2, 7]
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float32])
+@on_strict_ranks(1)
+def test_a_histogram_takes_integers_and_counts_in_their_dtype(dtype):
+    experts = torch.tensor([3, 0, 3, 1, 4, 3], dtype=dtype, device="sim")
+    expected = torch.tensor([1, 1, 0, 3], dtype=dtype)
+    assert_same_bits(torch.histc(experts, bins=4, min=0, max=3), expected)
+    assert_same_bits(torch.histc(experts, bins=4, min=0, max=3, out=experts.new_empty(0)), expected)
+
+
 @on_strict_ranks(1)
 def test_a_gradient_on_the_wrong_device_raises():
     class Misplace(torch.autograd.Function):

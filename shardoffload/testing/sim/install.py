@@ -13,6 +13,7 @@ from shardoffload.testing.sim import (
     backward,
     collectives,
     copies,
+    histogram,
     module,
     patches,
     private,
@@ -52,6 +53,8 @@ _COMPUTED_HERE: dict[str, Callable] = {
     "aten::_thnn_fused_gru_cell_backward": recurrent.gru_cell_backward,
     "aten::_thnn_fused_lstm_cell": recurrent.lstm_cell,
     "aten::_thnn_fused_lstm_cell_backward_impl": recurrent.lstm_cell_backward,
+    "aten::histc": histogram.histc,
+    "aten::histc.out": histogram.histc,
     "aten::native_dropout": random.dropout,
     "aten::native_dropout_backward": random.dropout_backward,
 }
