@@ -109,8 +109,8 @@ def state_to_fill(optimizer: Optimizer, parameter: Tensor) -> Callable[[str], Te
 def random_state(device: torch.device) -> dict[str, Any]:
     version, words, gaussian = random.getstate()
     state = {"python": (version, np.array(words, np.uint32), gaussian), "numpy": np.random.get_state(legacy=False)}
-    on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
-    return {**state, "torch": torch.get_rng_state(), **on_gpu}
+    on_device = {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
+    return {**state, "torch": torch.get_rng_state(), **on_device}
 
 
 def set_random_state(state: dict[str, Any], device: torch.device) -> None:
@@ -118,8 +118,8 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     random.setstate((version, tuple(words.tolist()), gaussian))
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    if "cuda" in state and device.type == "cuda":
-        torch.cuda.set_rng_state(state["cuda"], device)
+    if device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
 def fingerprint_share(values: Tensor, start: int) -> int:
