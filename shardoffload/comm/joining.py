@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from shardoffload.buckets import DeviceLike
 from shardoffload.comm import backends, network
-from shardoffload.comm.ranks import Ranks, resign_from_all_groups
+from shardoffload.comm.groups import resign_from_all_groups
+from shardoffload.comm.ranks import Ranks
 from shardoffload.comm.rendezvous import fresh_store, gather_through
 from shardoffload.launchers import Launch, read_launch
 from shardoffload.memory import Device, open_ranks_device

@@ -4,10 +4,8 @@ import json
 import math
 import os
 import secrets
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -18,28 +16,10 @@ from torch import Tensor
 from shardoffload import torch_private
 from shardoffload.buckets import as_bytes
 from shardoffload.comm import backends, network
-from shardoffload.comm.sequencer import Sequencer
+from shardoffload.comm.groups import state_of
 from shardoffload.errors import MemoryBudgetError
 
 _STAGING_ELEMENTS = 2**24  # of a host tensor that has to travel through the device
-
-
-@dataclass
-class _GroupState:
-    """What the models that are wrapped on one process group share."""
-
-    sequencer: Sequencer
-    subgroups: dict[tuple[range, str], dist.ProcessGroup] = field(default_factory=dict)  # by members and backend
-    connected: set[int] = field(default_factory=set)  # the values of `shard_size` whose communicators are in use
-
-
-_alone = _GroupState(Sequencer(None))
-_states: weakref.WeakKeyDictionary[dist.ProcessGroup, _GroupState] = weakref.WeakKeyDictionary()
-
-
-def resign_from_all_groups() -> None:
-    for state in _states.values():
-        state.sequencer.resign()
 
 
 class Ranks:
@@ -54,9 +34,7 @@ class Ranks:
         self.device = device
         if device.type == "cpu" and not self._carries_host_tensors:
             raise ValueError("The process group cannot carry CPU tensors. Use gloo, or compute on a GPU.")
-        if group is not None and group not in _states:
-            _states[group] = _GroupState(Sequencer(group))
-        self._state = _alone if group is None else _states[group]
+        self._state = state_of(group)
         self.sequencer = self._state.sequencer
         self.sequencer.timeout = timeout
         self.meet = self.sequencer.meet
@@ -187,13 +165,14 @@ class Ranks:
             if self.on_this_host < self.size:
                 addresses = self.gather("compare addresses", network.address_toward_master())
                 network.point_gloo_at(network.reachable_address(addresses))
-            self._state.subgroups[members, backend] = torch_private.new_group_of_members(
+            subgroup = torch_private.new_group_of_members(
                 name,
                 [dist.get_global_rank(parent, member) for member in members],
                 backend,
                 parent.get_group_store(),
                 self.sequencer.timeout,
             )
+            self._state.add_subgroup(members, backend, subgroup)
         return self._state.subgroups[members, backend]
 
     def _use_communicators(self) -> None:

@@ -89,6 +89,10 @@ class Sequencer:
         if self._tree:
             self._tree.resign()
 
+    def close(self) -> None:
+        if self._tree:
+            self._tree.close()
+
     def meet(self, purpose: str, value: Any = None, combine: Combine = lambda mine, _: mine) -> Any:
         """Waits until every rank is here, and returns their values combined. They must be JSON."""
         ballot = {"meetings": {purpose + self._take_writes(): self.rank}, "value": value, "serving": bool(self.phases)}

@@ -2,6 +2,7 @@
 
 import socket
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -17,7 +18,20 @@ from shardoffload.errors import RankError
 _POLL_SECONDS = 0.2
 
 
+def is_destroyed(group: dist.ProcessGroup | None) -> bool:
+    """`None` is what a weak reference to a destroyed group comes to give."""
+    if group is None:
+        return True
+    try:
+        dist.get_backend(group)
+    except ValueError:
+        return True
+    return False
+
+
 class Tree:
+    """Owns this rank's links to its parent and children, and the watchdog with its own, until `close`."""
+
     def __init__(self, group: dist.ProcessGroup, position: Callable[[], str]) -> None:
         self.hosts: list[Any] = [None] * group.size()
         dist.all_gather_object(self.hosts, host_identity(), group)
@@ -32,10 +46,19 @@ class Tree:
         self._rank = group.rank()
         self._position = position
         self._awaited: Link | None = None
-        self.watchdog = Watchdog(self._rank, [*filter(None, [lifeline]), *lifelines], self._whereabouts)
+        self._is_closed = False
+        weak_group = weakref.ref(group)  # The watchdog's thread must not keep a destroyed group alive.
+        self.watchdog = Watchdog(
+            self._rank,
+            [*filter(None, [lifeline]), *lifelines],
+            self._whereabouts,
+            has_finished=lambda: is_destroyed(weak_group()),
+        )
 
     def all_reduce(self, value: Any, merge: Callable[[Any, Any], Any], purpose: str, timeout: timedelta) -> Any:
         """Merges all ranks' values in a fixed order."""
+        if self._is_closed:
+            raise RankError(f"Rank {self._rank} cannot {purpose}: the model's process group has been destroyed.")
         if self.watchdog.failure:
             raise RankError(self.watchdog.failure)
         try:
@@ -65,6 +88,13 @@ class Tree:
         for link in filter(None, [self._parent, *self._children]):
             with suppress(OSError):
                 link.socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        """Leaves without alarming the other ranks, which may go on using the group for a while."""
+        self._is_closed = True
+        self.watchdog.leave()
+        for link in filter(None, [self._parent, *self._children]):
+            link.socket.close()
 
     def _send(self, link: Link, value: Any, timeout: timedelta) -> None:
         self._awaited = link

@@ -2,6 +2,7 @@
 
 import os
 import select
+import socket
 import sys
 import threading
 import time
@@ -9,8 +10,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.util import Finalize
-
-import torch.distributed as dist
 
 from shardoffload.comm.links import Link
 
@@ -20,18 +19,42 @@ _ANSWERS_SHOWN = 8
 
 
 class Watchdog:
-    def __init__(self, rank: int, links: list[Link], whereabouts: Callable[[], str | None]) -> None:
+    """Owns its links and its thread. Both go once this rank, or each of its neighbours, has said goodbye.
+
+    A link that ends without a goodbye is a failure. The process is then stopped, unless it `has_finished` with
+    the process group by the end of the grace period.
+    """
+
+    def __init__(
+        self, rank: int, links: list[Link], whereabouts: Callable[[], str | None], has_finished: Callable[[], bool]
+    ) -> None:
         self.failure: str | None = None
         self.last_progress = 0.0
         self._rank = rank
         self._links = links
         self._whereabouts = whereabouts
         self._answers: list[str] | None = None
-        self._sending = threading.Lock()
+        self._has_finished = has_finished
+        self._has_left = False
+        self._sending = threading.RLock()  # The collector may call `leave` on a thread that is sending.
         for link in links:
             link.keep_alive()
         threading.Thread(target=self._watch, name="shardoffload-watchdog", daemon=True).start()
-        Finalize(None, self._say_goodbye, exitpriority=0)  # Unlike atexit, it also runs in forked ranks.
+        # Unlike atexit, it also runs in forked ranks.
+        self._at_exit = Finalize(None, self._say_goodbye_at_exit, exitpriority=0)
+
+    def leave(self) -> None:
+        """Says goodbye, and leaves it to the neighbours to hang up.
+
+        Closing a socket with unread messages would reset the connection, which could lose the goodbye.
+        """
+        self._at_exit.cancel()
+        self._has_left = True
+        with self._sending:
+            self._tell_neighbours("goodbye", "")
+            for link in self._links:
+                with suppress(OSError):
+                    link.socket.shutdown(socket.SHUT_WR)
 
     def fail(self, reason: str) -> str:
         """Tells every rank that the job cannot go on. The first reason stands, and is returned."""
@@ -57,14 +80,16 @@ class Watchdog:
             for descriptor, _ in poller.poll():
                 if not self._hear(listening[descriptor]):
                     poller.unregister(descriptor)
-                    del listening[descriptor]
+                    with self._sending:  # Its descriptor's number may be another file's as soon as it is closed.
+                        listening.pop(descriptor).socket.close()
 
     def _hear(self, link: Link) -> bool:
         """Handles what has arrived, and says whether the peer is still there."""
         try:
             link.read_some()
         except OSError:
-            self.fail(f"Rank {link.peer} was killed, or its host fell silent.")
+            if not self._has_left:
+                self.fail(f"Rank {link.peer} was killed, or its host fell silent.")
             return False
         while link.has_message():
             kind, text = link.receive()
@@ -99,11 +124,11 @@ class Watchdog:
                         link.send([kind, text])
 
     def _stop_process(self) -> None:
-        if dist.is_initialized():  # Otherwise this rank has finished its part.
+        if not self._has_finished():
             print(f"shardoffload: stopping rank {self._rank}. {self.failure}", file=sys.stderr, flush=True)
             os._exit(1)
 
-    def _say_goodbye(self) -> None:
+    def _say_goodbye_at_exit(self) -> None:
         if not self.failure and (error := getattr(sys, "last_value", None)):
             summary = traceback.format_exception_only(error)[-1].strip()
             self._tell_neighbours("failure", f"Rank {self._rank} raised {summary}")

@@ -1,6 +1,7 @@
 """A long run holds no more at its end than after its start, and a deleted model holds nothing."""
 
 import gc
+import operator
 import os
 import threading
 import time
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import shardoffload
+from shardoffload.comm import watchdog
 from shardoffload.memory import host
 from tests.ranks import run_on_ranks
 from tests.reference import HOST_SETUPS, TinyModel, call_model, wrap_with_reference
@@ -97,3 +99,94 @@ def keeps_freed_memory(setup, environment, expected):
 )
 def test_only_cpu_ranks_with_an_untuned_allocator_keep_freed_memory(setup, environment, expected):
     run_on_ranks(1, keeps_freed_memory, setup, environment, expected)
+
+
+def settled_holdings(limit=None):
+    """Threads and descriptors, once they are down to `limit`. A neighbour hangs up in its own time."""
+    process = psutil.Process()
+    deadline = time.monotonic() + 20
+    while True:
+        gc.collect()
+        found = process.num_threads(), process.num_fds()
+        if limit is None or all(map(operator.le, found, limit)) or time.monotonic() > deadline:
+            return found
+        time.sleep(0.05)
+
+
+def train_on(group, **keywords):
+    model = shardoffload.ShardedOffloadModel(torch.nn.Linear(4, 4), process_group=group, **keywords)
+    model(torch.ones(4)).sum().backward()
+    return model
+
+
+def makes_and_destroys_groups(count, **keywords):
+    def use_a_group():
+        group = dist.new_group()
+        train_on(group, **keywords)
+        dist.barrier()
+        dist.destroy_process_group(group)
+
+    with mock.patch.object(watchdog.Watchdog, "fail", autospec=True) as fail:
+        lasting = train_on(None)
+        use_a_group()
+        before = settled_holdings()
+        for _ in range(count):
+            use_a_group()
+        after = settled_holdings(before)
+        lasting(torch.ones(4)).sum().backward()
+    assert all(map(operator.le, after, before)), (before, after)
+    assert not fail.called
+
+
+def test_destroyed_groups_leave_no_threads_or_files_and_raise_no_alarm():
+    run_on_ranks(2, makes_and_destroys_groups, 50)
+
+
+@pytest.mark.parametrize("count", [3, pytest.param(50, marks=pytest.mark.slow)])
+def test_the_groups_that_shard_size_makes_go_with_their_parent(count):
+    run_on_ranks(4, makes_and_destroys_groups, count, shard_size=2)
+
+
+def outlives_a_failed_group():
+    group = dist.new_group()
+    kept = train_on(group)
+    dog = kept.ranks.sequencer._tree.watchdog
+    with mock.patch.object(watchdog.threading, "Timer"), mock.patch.object(os, "_exit") as leave:
+        dist.barrier()
+        dog.fail("A rank was stuck.")
+        dog._stop_process()
+        assert leave.call_count == 1
+        dist.destroy_process_group(group)
+        dog._stop_process()
+        assert leave.call_count == 1
+    train_on(None)
+    with pytest.raises(shardoffload.RankError, match="process group has been destroyed"):
+        kept(torch.ones(4))
+
+
+def test_a_destroyed_groups_failure_stops_no_process_and_its_model_says_so():
+    run_on_ranks(2, outlives_a_failed_group)
+
+
+def wraps_saves_loads_and_exports(folder):
+    def use_a_model():
+        model = train_on(None)
+        for background in (False, True):
+            shardoffload.save_checkpoint(folder / "run", model, background=background)
+            shardoffload.load_checkpoint(folder / "run", model)
+        model.export(folder / "export")
+
+    def mapped_files():
+        return sum(each.path.startswith(("/memfd", str(folder))) for each in psutil.Process().memory_maps(False))
+
+    use_a_model()
+    before = settled_holdings()
+    mapped = mapped_files()
+    for _ in range(10):
+        use_a_model()
+    assert all(map(operator.le, settled_holdings(before), before))
+    assert mapped_files() <= mapped
+
+
+def test_saving_loading_and_exporting_leave_no_threads_files_or_mappings(tmp_path):
+    run_on_ranks(2, wraps_saves_loads_and_exports, tmp_path)
