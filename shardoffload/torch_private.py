@@ -187,3 +187,20 @@ def divert_muon(optimizer: Any, kind: type, step: Callable[[dict[str, Any], list
         return False  # "has complex parameters", which Muon has just refused
 
     optimizer._init_group = never_compile(init_group)
+
+
+LBFGS_FLATTENING_METHODS = ("_gather_flat_grad", "_add_grad", "_clone_param", "_set_param")
+
+
+def replace_lbfgs_flattening(
+    optimizer: Any,
+    gather_gradients: Callable[[], Any],
+    add_to_parameters: Callable[[Any, Any], None],
+    clone_parameters: Callable[[], Any],
+    set_parameters: Callable[[Any], None],
+) -> bool:
+    """LBFGS goes between its parameters and its vectors through these four alone. Returns whether it had its own."""
+    had_its_own = LBFGS_FLATTENING_METHODS[0] not in vars(optimizer)
+    replacements = (gather_gradients, add_to_parameters, clone_parameters, set_parameters)
+    vars(optimizer).update(zip(LBFGS_FLATTENING_METHODS, replacements, strict=True))
+    return had_its_own

@@ -194,6 +194,19 @@ def test_muon_can_be_made_to_leave_some_parameters_to_others():
     assert torch.equal(stock, -torch_private.muon_learning_rate(0.5, None, stock.shape) * update.float())
 
 
+def test_lbfgs_reaches_its_parameters_through_four_methods():
+    weight = nn.Parameter(torch.ones(2))
+    stand_in = torch.ones(2)
+    optimizer = torch.optim.LBFGS([weight], line_search_fn="strong_wolfe")
+    methods = (lambda: 2 * stand_in, lambda step, update: stand_in.add_(step * update), stand_in.clone, stand_in.copy_)
+    assert all(hasattr(optimizer, name) for name in torch_private.LBFGS_FLATTENING_METHODS)
+    assert torch_private.replace_lbfgs_flattening(optimizer, *methods)
+    assert not torch_private.replace_lbfgs_flattening(optimizer, *methods)
+    optimizer.step(lambda: stand_in.square().sum())
+    torch.testing.assert_close(stand_in, torch.zeros(2))
+    assert weight.tolist() == [1, 1] and weight._version == 0
+
+
 def makes_a_group_of_members():
     if dist.get_rank() == 1:
         return None
