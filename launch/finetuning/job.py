@@ -20,6 +20,7 @@ class Job:
         _, group = join_ranks(device, group=None, timeout=timeout)  # The model will find the same GPU current.
         self.rank, self.ranks = group.rank, group.size
         self.gather: Callable[[str, Any], list[Any]] = group.gather
+        self.report_progress: Callable[[], None] = group.report_progress
 
     def say(self, message: str) -> None:
         if self.rank == 0:

@@ -3,16 +3,15 @@
 Rank 0 alone looks at the folder and tidies it, so the ranks cannot disagree about what is there.
 """
 
-import fcntl
 import json
 import os
 import re
 import time
 from argparse import Namespace
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from finetuning import JobError
 from finetuning.data import Data, fingerprint
@@ -20,7 +19,8 @@ from finetuning.job import Job
 from finetuning.training import Trainer
 from shardoffload import CheckpointError, load_checkpoint, save_checkpoint
 from shardoffload.checkpoint.files import exists
-from shardoffload.checkpoint.manifest import MANIFEST, read_manifest, sweep
+from shardoffload.checkpoint.leases import FolderInUseError, lock_folder
+from shardoffload.checkpoint.manifest import MANIFEST, remove_checkpoint
 
 RECORD = "finetune-run.json"
 CHECKPOINT_NAME = re.compile(r"step-(\d{6,})")
@@ -67,29 +67,41 @@ class Output:
     def save(self, trainer: Trainer) -> None:
         path = self._checkpoints / f"step-{trainer.steps_done:06}"
         frozen = not self._options.lora_rank  # LoRA's base model is in --model already.
+        self._job.on_first_rank("use --output", self._require_lock)
         save_checkpoint(path, trainer.model, trainer.optimizer, trainer.state_dict(), frozen=frozen)
         self._job.say(f"step {trainer.steps_done}: saved {path}")
         self._job.on_first_rank("remove old checkpoints", self._remove_old_checkpoints)
 
     def export(self, trainer: Trainer) -> None:
+        self._job.on_first_rank("use --output", self._require_lock)
         trainer.model.export(self._model)
         self._job.on_first_rank("save the tokenizer", partial(self._data.tokenizer.save_pretrained, self._model))
         self._job.say(f"The {'adapter' if self._options.lora_rank else 'model'} is in {self._model}")
 
     def _claim(self, held: ExitStack) -> None:
-        run, path = _describe_run(self._options, self._data), self._folder / RECORD
+        run = _describe_run(self._options, self._data)
+        path = self._folder / RECORD
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock = held.enter_context(lock_folder(self._folder, patience=0, progress=self._job.report_progress))
+        except FolderInUseError:
+            raise JobError(f"Another job is using {self._folder}. Wait for it, or choose a new --output.") from None
         in_use = [each for each in (self._checkpoints, self._model) if each.exists() and any(each.iterdir())]
         if in_use and not path.exists():
             raise JobError(f"{in_use[0]} was not written by finetune.py. Choose a new --output.")
-        self._folder.mkdir(parents=True, exist_ok=True)
-        record = held.enter_context(path.open("a+", encoding="utf-8"))
-        _lock(record, self._folder)
         if in_use:
-            _require_same_run(path, record, run)
-        else:
-            record.truncate(0)
+            _require_same_run(path, run)
+            return
+        with path.open("w", encoding="utf-8") as record:
             print(json.dumps(run, indent=2), file=record, flush=True)
             os.fsync(record.fileno())
+
+    def _require_lock(self) -> None:
+        """A job that was suspended may find that another has taken the folder over."""
+        try:
+            self._lock.require_held()
+        except CheckpointError as error:
+            raise JobError(str(error)) from None
 
     def _saves(self) -> list[Path]:
         """Oldest first, finished or not."""
@@ -105,16 +117,11 @@ class Output:
             (self._checkpoints / name).rename(self._checkpoints / f"{name}.unsound-{int(time.time())}")
 
     def _remove_old_checkpoints(self) -> None:
-        """Removes only files that a save wrote. A folder that holds anything else stays, with that in it."""
+        self._require_lock()
         kept = self._finished_saves()[-self._options.keep :]
         for path in self._saves():
             if path.name not in kept and not path.is_symlink():
-                with suppress(CheckpointError, OSError):  # What stays costs only space.
-                    if (path / MANIFEST).exists():
-                        read_manifest(path)  # Raises if it is another program's.
-                        (path / MANIFEST).unlink()
-                    sweep(path)
-                    path.rmdir()
+                remove_checkpoint(path)
 
 
 def _describe_run(options: Namespace, data: Data) -> dict[str, Any]:
@@ -132,10 +139,9 @@ def _describe_run(options: Namespace, data: Data) -> dict[str, Any]:
     }
 
 
-def _require_same_run(path: Path, record: IO[str], run: dict[str, Any]) -> None:
-    record.seek(0)
+def _require_same_run(path: Path, run: dict[str, Any]) -> None:
     try:
-        saved = dict(json.load(record))
+        saved = dict(json.loads(path.read_text(encoding="utf-8")))
     except (ValueError, TypeError) as error:
         raise JobError(f"{path} is damaged ({error}). For this run it should hold {json.dumps(run)}") from None
     for flag, value in run.items():
@@ -144,12 +150,3 @@ def _require_same_run(path: Path, record: IO[str], run: dict[str, Any]) -> None:
                 f"{path.parent} holds another run: its {flag} was {saved.get(flag)}, and this one's is {value}. "
                 f"Pass the same {flag} to resume it, or choose a new --output."
             )
-
-
-def _lock(record: IO[str], folder: Path) -> None:
-    try:
-        fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise JobError(f"Another job is using {folder}. Wait for it, or choose a new --output.") from None
-    except OSError:
-        pass  # Some cluster file systems have no locks.

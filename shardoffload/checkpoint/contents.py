@@ -49,6 +49,7 @@ class Contents:
             "buffers": {key: encode(each, f"buffers/{key}", self._store) for key, each in state.buffers.items()},
             "random": encode(random_state(self._model.device), "random", self._store),
             "extra": encode(extra, "extra", self._store),
+            "outside": [encode(state.outside(each), "outside", self._store) for each in optimizers],
         }
         sharded = sorted((key, each["shape"], each["dtype"]) for key, each in self._tensors.items() if each["sharded"])
         return {

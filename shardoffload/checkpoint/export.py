@@ -1,8 +1,6 @@
 """Whole weights in ordinary safetensors files, with one tensor, or a few small ones, in memory at a time."""
 
 import json
-import re
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,8 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardoffload.checkpoint.files import DTYPES, Source, make_folder, sync, write_safetensors
+from shardoffload.checkpoint.files import DTYPES, Source, make_folder, write_safetensors
+from shardoffload.checkpoint.leftovers import INDEX, WEIGHTS, plan_export
 from shardoffload.checkpoint.reader import Checkpoint
+from shardoffload.checkpoint.staging import Progress, staged
 from shardoffload.checkpoint.state import ModelState
 from shardoffload.checkpoint.task import Task
 from shardoffload.errors import CheckpointError
@@ -22,10 +22,6 @@ from shardoffload.sharding import ShardedModule
 from shardoffload.sharding.copies import copies_on_first_rank, gathering_batches
 
 MAX_FILE_BYTES = 5 * 10**9
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
 
 # By their keys in the module's state_dict. Tied weights are one object under several keys.
 Weights = Mapping[str, Source]
@@ -42,24 +38,13 @@ class Export:
     def plain(cls, weights: Weights) -> "Export":
         return cls({WEIGHTS: weights})
 
-    def write(self, directory: Path) -> None:
-        """An earlier export stays until this one is on the disk, and other files are left alone."""
-        staging = directory / ".unfinished-export"
-        shutil.rmtree(staging, ignore_errors=True)
-        make_folder(staging)
-        try:
-            self.write_configs(staging)
+    def write(self, directory: Path, progress: Progress = lambda: None) -> None:
+        """An earlier export stays until this one is on the disk. `plan_export` says what becomes of it then."""
+        with staged(directory, plan_export, progress) as new:
+            self.write_configs(new)
             for name, weights in self.files.items():
-                make_folder((staging / name).parent)
-                (_write_split if name == WEIGHTS else write_safetensors)(staging / name, weights)
-            files = [path for path in staging.rglob("*") if path.is_file()]
-            for path in files:
-                sync(path)
-        except BaseException:
-            shutil.rmtree(staging, ignore_errors=True)
-            raise
-        _move_in([path.relative_to(staging) for path in files], staging, directory)
-        shutil.rmtree(staging, ignore_errors=True)  # Not after a failure: it may hold the rest of the only export.
+                make_folder((new / name).parent)
+                (_write_split if name == WEIGHTS else write_safetensors)(new / name, weights)
 
 
 def _write_split(path: Path, weights: Weights) -> None:
@@ -84,22 +69,6 @@ def _write_split(path: Path, weights: Weights) -> None:
     path.with_name(INDEX).write_text(json.dumps(index, indent=2))
 
 
-def _move_in(files: list[Path], staging: Path, directory: Path) -> None:
-    """The new index comes last, and old weights go after it, so no index ever names a mix of two exports."""
-    old = {path.name for path in directory.iterdir() if _WEIGHT_FILE.fullmatch(path.name)}
-    new = {path.name for path in files if _WEIGHT_FILE.fullmatch(path.name)}
-    if (old & new) - {WEIGHTS}:
-        (directory / INDEX).unlink(missing_ok=True)
-    for path in sorted(files, key=lambda path: path.name == INDEX):
-        make_folder((directory / path).parent)
-        sync((staging / path).replace(directory / path).parent)
-    if WEIGHTS in new:
-        (directory / INDEX).unlink(missing_ok=True)
-    for name in old - new if new else ():
-        (directory / name).unlink()
-    sync(directory)
-
-
 def export_model(model: ShardedModule, directory: Path, arrange: Callable[[Weights], Export]) -> None:
     task, state = Task(model.ranks, "export the model", directory), ModelState(model)
     with task.step():
@@ -110,7 +79,7 @@ def export_model(model: ShardedModule, directory: Path, arrange: Callable[[Weigh
             gathering.serve()
         else:
             with closing(gathering):
-                arrange(gathering.weights()).write(directory)
+                arrange(gathering.weights()).write(directory, model.ranks.report_progress)
 
 
 class _Gathering:

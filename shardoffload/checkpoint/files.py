@@ -172,19 +172,29 @@ def open_regular(path: Path) -> BinaryIO:
 
 
 class MappedFile:
-    """Lends bytes where the page cache holds them, so that checking them costs no copy."""
+    """Lends bytes where the page cache holds them, so that checking them costs no copy.
+
+    It holds no descriptor, and stays readable if another job's save deletes the file.
+    """
 
     def __init__(self, path: Path) -> None:
+        flags = mmap.MAP_PRIVATE | linux.MAP_NORESERVE
         with open_regular(path) as file:
-            self._pages = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | linux.MAP_NORESERVE)
+            self.size = os.fstat(file.fileno()).st_size
+            self._pages = mmap.mmap(-1, max(self.size, 1), flags=flags | mmap.MAP_ANONYMOUS)
+            linux.map_over(self._pages, flags, file.fileno(), 0)
         linux.advise(self._pages, mmap.MADV_HUGEPAGE)
-        self._path, self._resident = path, 0
-        self.size = len(self._pages)
+        self._path = path
+        self._resident = 0
+
+    def release_pages(self) -> None:
+        """Earlier views stay valid, but no longer count as this process's memory."""
+        self._pages.madvise(mmap.MADV_DONTNEED)
+        self._resident = 0
 
     def view(self, offset: int, nbytes: int) -> memoryview:
-        if self._resident >= _BATCH_BYTES:  # Earlier views stay valid, but no longer count as our memory.
-            self._pages.madvise(mmap.MADV_DONTNEED)
-            self._resident = 0
+        if self._resident >= _BATCH_BYTES:
+            self.release_pages()
         self._resident += nbytes
         skipped = offset % mmap.PAGESIZE
         try:  # A failing disk raises here, where a page fault would kill the process.

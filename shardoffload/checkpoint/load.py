@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardoffload.checkpoint.reader import Checkpoint
+from shardoffload.checkpoint.reader import ATTEMPTS, Checkpoint
 from shardoffload.checkpoint.save import wait_for_save
 from shardoffload.checkpoint.state import (
     ModelState,
@@ -31,19 +32,37 @@ _LOCAL_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 _BUILD_ALIKE = "Build it as the saving run did."
 
 
-@collector_paused()
 def load_checkpoint(path: str | os.PathLike[str], model: ShardedModule, optimizer: Optimizers = None) -> Any:
     """Restores what `save_checkpoint` saved and returns its `extra`. Call it on every rank.
 
     The number of ranks and the placement may differ from the save's. If the checkpoint is unsound or does
-    not fit the model, every rank raises `CheckpointError`, and nothing has changed.
+    not fit the model, every rank raises `CheckpointError`, and nothing has changed. If another job replaces
+    the checkpoint meanwhile, all ranks load the old one or all load the new.
     """
     wait_for_save()
     model = unwrap_model(model)
-    task, load = Task(model.ranks, "load a checkpoint", path), _Load(model, unwrap_optimizers(optimizer))
-    with torch.inference_mode(False), torch.no_grad():
+    optimizers = unwrap_optimizers(optimizer)
+    task = Task(model.ranks, "load a checkpoint", path)
+    attempts_left = ATTEMPTS
+    while True:
         with task.step():
-            found = load.verify(path)
+            checkpoint = Checkpoint.held_open(path, model.ranks.rank, model.ranks.size)
+        try:
+            return restore(checkpoint, model, optimizers)
+        except CheckpointError:
+            attempts_left -= 1
+            if not attempts_left or not any(task.share(checkpoint.is_replaced())):
+                raise
+
+
+@collector_paused()
+def restore(checkpoint: Checkpoint, model: ShardedModule, optimizer: Optimizers = None) -> Any:
+    """`load_checkpoint`, from a checkpoint that is already open."""
+    task = Task(model.ranks, "load a checkpoint", checkpoint.folder)
+    load = _Load(checkpoint, model, unwrap_optimizers(optimizer))
+    with closing(load), torch.inference_mode(False), torch.no_grad():
+        with task.step():
+            found = load.verify()
         with task.step():
             load.compare(task.share(found))
         with task.step():
@@ -52,17 +71,25 @@ def load_checkpoint(path: str | os.PathLike[str], model: ShardedModule, optimize
 
 
 class _Load:
-    def __init__(self, model: ShardedModule, optimizers: list[Optimizer]) -> None:
-        self._model, self._optimizers = model, optimizers
+    """One rank's part in a load: a list of changes, each checked before the first is made."""
+
+    def __init__(self, checkpoint: Checkpoint, model: ShardedModule, optimizers: list[Optimizer]) -> None:
+        self._checkpoint = checkpoint
+        self._model = model
+        self._optimizers = optimizers
         self._changes: list[Callable[[], object]] = []
         self.extra: Any = None
 
-    def verify(self, path: str | os.PathLike[str]) -> dict[str, Any]:
+    def close(self) -> None:
+        """The changes refer back to this object, and that cycle would keep the checkpoint's files open."""
+        self._changes.clear()
+
+    def verify(self) -> dict[str, Any]:
         """Plans this rank's changes, and returns what must be compared between ranks."""
-        ranks, self._state = self._model.ranks, ModelState(self._model)
-        self._checkpoint = checkpoint = Checkpoint(path)
-        for name in list(checkpoint.files)[ranks.rank :: ranks.size]:
-            checkpoint.verify_file(name)
+        ranks = self._model.ranks
+        checkpoint = self._checkpoint
+        self._state = ModelState(self._model)
+        checkpoint.verify_share(ranks.rank, ranks.size)
         saved = checkpoint.manifest
         shares = self._plan_parameters(saved["parameters"])
         if self._optimizers and len(self._optimizers) != len(saved["optimizers"]):
@@ -74,6 +101,8 @@ class _Load:
             self._plan_optimizer(optimizer, state)
         own = saved["ranks"][ranks.rank if len(saved["ranks"]) == ranks.size else 0]
         self._plan_buffers({key: checkpoint.value(node) for key, node in own["buffers"].items()})
+        for optimizer, values in zip(self._optimizers, own.get("outside", ()), strict=False):
+            self._plan_outside(self._state.outside(optimizer), checkpoint.value(values))
         self.extra = checkpoint.value(own["extra"])
         if ranks.rank < len(saved["ranks"]):  # A new rank keeps its own, so that no two draw alike.
             random = checkpoint.value(saved["ranks"][ranks.rank]["random"])
@@ -126,6 +155,12 @@ class _Load:
                 self._changes.append(partial(setattr, owner, name, value.to(self._model.device, buffer.dtype)))
             else:
                 self._changes.append(partial(buffer.copy_, value))
+
+    def _plan_outside(self, parameters: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
+        _require_same("parameters outside the model", saved, parameters)
+        for name, parameter in parameters.items():
+            _require_shape(f"The optimizer's parameter {name}", saved[name].shape, parameter.shape)
+            self._changes.append(partial(parameter.copy_, saved[name]))
 
     def _plan_optimizer(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         checkpoint, groups = self._checkpoint, self._state.groups(optimizer)

@@ -8,18 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardoffload.checkpoint.files import DTYPES, MappedFile, checksum, open_regular
-from shardoffload.checkpoint.manifest import MANIFEST, OWN_FILE, first_incomplete, read_manifest
+from shardoffload.checkpoint.files import DTYPES, MappedFile, checksum
+from shardoffload.checkpoint.manifest import MANIFEST, OWN_FILE, first_incomplete, is_replaced, read_manifest
 from shardoffload.checkpoint.values import decode
 from shardoffload.errors import CheckpointError
 
 Piece = dict[str, Any]
 
-_OPEN_FILES = 8
+ATTEMPTS = 20  # to read a folder whose checkpoint another job keeps replacing
+
+_RESIDENT_FILES = 8
 
 
 class Checkpoint:
-    """Reads any flat range of any tensor, however the ranks that saved it had cut it up."""
+    """Reads any flat range of any tensor, however the ranks that saved it had cut it up. It writes nothing.
+
+    It keeps each file that it has opened, so it goes on reading one save while another job replaces it.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.folder = Path(path)
@@ -27,8 +32,31 @@ class Checkpoint:
         self.files: dict[str, Any] = self.manifest["files"]
         self.tensors: dict[str, Any] = self.manifest["tensors"]
         self._open: dict[str, MappedFile] = {}
+        self._resident: list[MappedFile] = []  # those whose pages may be in this process's memory, oldest first
         if key := first_incomplete(self.tensors):
             raise self._unsound(MANIFEST, f"does not cover all of {key}")
+
+    @classmethod
+    def held_open(cls, path: str | os.PathLike[str], rank: int = 0, size: int = 1) -> "Checkpoint":
+        """The folder's checkpoint, with a rank's share of its files open. An unsound one raises when it is read."""
+        for _ in range(ATTEMPTS):
+            checkpoint = cls(path)
+            try:
+                checkpoint.verify_share(rank, size)
+            except CheckpointError:
+                if checkpoint.is_replaced():
+                    continue
+            break
+        return checkpoint
+
+    def is_replaced(self) -> bool:
+        return is_replaced(self.folder, self.manifest["id"])
+
+    def verify_share(self, rank: int, size: int) -> None:
+        """Between them, the ranks check every file. Each also opens rank 0's, which holds what they have in common."""
+        names = list(self.files)
+        for name in [*names[:1], *names[rank::size]]:
+            self.verify_file(name)
 
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self.tensors[key]["shape"])
@@ -38,12 +66,16 @@ class Checkpoint:
 
     def verify_file(self, name: str) -> None:
         """Checks that a file is there, whole and from this save, by its size and header alone."""
-        with open_regular(self._path(name)) as file:
-            expected = self.files[name]
-            if (size := os.fstat(file.fileno()).st_size) != expected["size"]:
-                raise self._unsound(name, f"is truncated or replaced: it has {size} bytes, not {expected['size']}")
-            if checksum(file.read(expected["header"]["size"])) != expected["header"]["checksum"]:
-                raise self._unsound(name, "is from another save, or its header is damaged")
+        if name in self._open:
+            return
+        file = MappedFile(self._path(name))
+        expected = self.files[name]
+        if file.size != expected["size"]:
+            raise self._unsound(name, f"is truncated or replaced: it has {file.size} bytes, not {expected['size']}")
+        if checksum(file.view(0, min(expected["header"]["size"], file.size))) != expected["header"]["checksum"]:
+            raise self._unsound(name, "is from another save, or its header is damaged")
+        file.release_pages()
+        self._open[name] = file
 
     def verify(self, key: str, span: range | None = None) -> None:
         """Checks the pieces that hold a range of a tensor, or all of it."""
@@ -79,12 +111,13 @@ class Checkpoint:
                 yield piece, file.view(piece["offset"], nbytes)
 
     def _mapped(self, name: str) -> MappedFile:
-        if name not in self._open:
-            self.verify_file(name)
-            if len(self._open) == _OPEN_FILES:
-                del self._open[next(iter(self._open))]
-            self._open[name] = MappedFile(self._path(name))
-        return self._open[name]
+        self.verify_file(name)
+        file = self._open[name]
+        if file not in self._resident:
+            if len(self._resident) == _RESIDENT_FILES:
+                self._resident.pop(0).release_pages()
+            self._resident.append(file)
+        return file
 
     def _path(self, name: str) -> Path:
         if not OWN_FILE.fullmatch(name):

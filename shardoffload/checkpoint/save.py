@@ -4,12 +4,11 @@ import atexit
 import json
 import logging
 import os
-import secrets
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import Any, cast
 
 from shardoffload.checkpoint import manifest, snapshot
 from shardoffload.checkpoint.contents import Contents, Piece
-from shardoffload.checkpoint.files import Source, exists, write_safetensors
+from shardoffload.checkpoint.files import Source, write_safetensors
 from shardoffload.checkpoint.state import Optimizers, unwrap_model, unwrap_optimizers
 from shardoffload.checkpoint.task import Task, collector_paused
 from shardoffload.comm import Ranks
@@ -45,34 +44,44 @@ def save_checkpoint(
 ) -> None:
     """Saves weights, buffers, optimizer state, random state and `extra` to a folder. Call it on every rank.
 
-    A checkpoint that is already there is replaced only once the new one is wholly on the disk.
+    A checkpoint that is already there is replaced only once the new one is wholly on the disk. If several jobs save
+    to the folder at once, it ends up with the checkpoint of the last to finish.
     `frozen=False` leaves out weights that need no gradient and have no optimizer state, and notes a fingerprint
     that loading checks; a list of names leaves out all such weights but those.
     `background=True` returns once the state is copied, if there is memory for a copy; see `wait_for_save`.
     """
     wait_for_save()
-    model, folder = unwrap_model(model), Path(path).absolute()
-    task, contents = Task(model.ranks, "save a checkpoint", folder), Contents(model)
+    model = unwrap_model(model)
+    folder = Path(path).absolute()
+    task = Task(model.ranks, "save a checkpoint", folder)
+    contents = Contents(model)
     with task.step():
         announcement = contents.collect(unwrap_optimizers(optimizer), extra, frozen)
     announcements = task.share(announcement)
-    with task.step():
-        described = contents.manifest(announcements)
-        save_id = _start(folder) if model.ranks.rank == 0 else None
-    created = datetime.now(UTC).isoformat(timespec="seconds")
-    described = {"id": task.share(save_id)[0], "created": created, **described}
-    save = _Save(task, folder, described, contents.pieces(announcements))
     tiers = cast(ShardedParameter, next(model.parameters())).shard.tiers
-    with save.swept_on_failure():
+    with ExitStack() as on_leaving:
+        draft = None
         with task.step():
-            save.check_folder_is_shared()
+            described = contents.manifest(announcements)
+            if model.ranks.rank == 0:
+                draft = manifest.Draft(folder)
+                on_leaving.callback(draft.close)
+        save_id, lease_name = task.share(draft and [draft.id, draft.lease.path.name])[0]
+        described = {"id": save_id, "created": datetime.now(UTC).isoformat(timespec="seconds"), **described}
+        save = _Save(task, folder, described, contents.pieces(announcements), draft)
+        with task.step():
+            manifest.require_shared(folder, folder / lease_name)
             has_room = background and snapshot.fits(save.pieces, tiers, model.ranks.on_this_host)
         if all(task.share(has_room)):
             with task.step():
                 save.pieces = snapshot.take(save.pieces, tiers)
             _unfinished.append(_BackgroundSave(save))
-        else:
-            save.finish(save.write)
+            on_leaving.pop_all()
+            return
+        with task.step():
+            receipt = save.write()
+        with task.step():
+            save.publish(task.share(receipt))
 
 
 def wait_for_save() -> None:
@@ -81,22 +90,24 @@ def wait_for_save() -> None:
     The next save or load does this first, and so does the end of the program.
     """
     while _unfinished:
-        _unfinished.pop().finish()
-
-
-def _start(folder: Path) -> str:
-    manifest.claim(folder)
-    save_id = secrets.token_hex(8)
-    (folder / f"{save_id}-started").touch()
-    return save_id
+        try:
+            _unfinished[-1].finish()
+        except Exception:
+            _unfinished.pop()
+            raise
+        # After Ctrl-C the save goes on and stays listed, so that it cannot overtake the next one.
+        _unfinished.pop()
 
 
 @dataclass
 class _Save:
+    """What one rank has to write. Rank 0 also holds the draft, and publishes it."""
+
     task: Task
     folder: Path
     described: manifest.Manifest
     pieces: dict[Piece, Source]
+    draft: manifest.Draft | None
     published: bool = False
 
     @property
@@ -105,13 +116,6 @@ class _Save:
 
     def path(self, rank: int, suffix: str) -> Path:
         return self.folder / f"{self.described['id']}-rank{rank:05}.{suffix}"
-
-    def check_folder_is_shared(self) -> None:
-        if not exists(self.folder / f"{self.described['id']}-started"):
-            raise CheckpointError(
-                f"{self.folder} is not the folder that rank 0 sees. Give every rank the same path, on a file "
-                "system that all hosts share."
-            )
 
     def write(self) -> Receipt:
         path = self.path(self.ranks.rank, "safetensors")
@@ -122,7 +126,8 @@ class _Save:
             path.unlink(missing_ok=True)  # On a full disk, this makes room to say so.
             raise
         finally:
-            pieces, self.pieces = list(self.pieces), {}
+            pieces = list(self.pieces)
+            self.pieces = {}
         placed = file.pop("tensors")
         extents = [
             (piece.key, {"start": piece.span.start, "stop": piece.span.stop, **placed[str(piece)]}) for piece in pieces
@@ -130,7 +135,7 @@ class _Save:
         return {"name": path.name, "file": file, "extents": extents}
 
     def publish(self, receipts: list[Receipt]) -> None:
-        if self.ranks.rank or self.published:
+        if self.draft is None or self.published:
             return
         files = {receipt["name"]: receipt["file"] for receipt in receipts}
         tensors = {key: {**tensor, "pieces": []} for key, tensor in self.described["tensors"].items()}
@@ -139,22 +144,16 @@ class _Save:
                 tensors[key]["pieces"].append({"file": receipt["name"], **extent})
         if key := manifest.first_incomplete(tensors):
             raise CheckpointError(f"{key} is not sharded as the model is. Save it whole, or with its own model.")
-        manifest.publish(self.folder, {**self.described, "files": files, "tensors": tensors})
+        self.draft.publish({**self.described, "files": files, "tensors": tensors})
         self.published = True
 
-    def finish(self, write: Callable[[], Receipt]) -> None:
-        with self.task.step():
-            receipt = write()
-        with self.task.step():
-            self.publish(self.task.share(receipt))
-
     @contextmanager
-    def swept_on_failure(self) -> Iterator[None]:
+    def closed_on_failure(self) -> Iterator[None]:
         try:
             yield
         except CheckpointError:
-            if self.ranks.rank == 0:
-                manifest.sweep(self.folder)
+            if self.draft:
+                self.draft.close()
             raise
 
 
@@ -166,20 +165,35 @@ class _BackgroundSave:
         self._save = save
         self._receipt: Receipt = {}
         self._error: Exception | None = None
-        self._main_thread_waits = threading.Event()
+        self._written = threading.Event()
+        self._main_thread_takes_over = threading.Event()
         self._thread = threading.Thread(target=self._run, name="shardoffload-save", daemon=False)
         self._thread.start()
 
     def finish(self) -> None:
-        self._main_thread_waits.set()
-        with self._save.swept_on_failure():
-            self._save.finish(self._join)
+        """The thread is called off only once all ranks have written, so an interrupted wait loses nothing."""
+        save = self._save
+        with save.closed_on_failure():
+            try:
+                with save.task.step():
+                    self._written.wait()
+                    self._raise_error()
+            except CheckpointError:
+                self._take_over()
+                raise
+            receipts = save.task.share(self._receipt)
+            with save.task.step():
+                self._take_over()
+                self._raise_error()
+                save.publish(receipts)
 
-    def _join(self) -> Receipt:
+    def _take_over(self) -> None:
+        self._main_thread_takes_over.set()
         self._thread.join()
+
+    def _raise_error(self) -> None:
         if self._error:
             raise self._error
-        return self._receipt
 
     def _run(self) -> None:
         save = self._save
@@ -191,13 +205,16 @@ class _BackgroundSave:
             draft = save.path(save.ranks.rank, "draft")
             draft.write_text(json.dumps({"receipt": self._receipt, "failure": self._error and describe(self._error)}))
             draft.replace(save.path(save.ranks.rank, "receipt"))
+            self._written.set()
             if save.ranks.rank == 0 and (outcomes := self._await_outcomes()):
-                with save.swept_on_failure():
+                with save.closed_on_failure():
                     if reasons := explain([each["failure"] for each in outcomes]):
                         raise save.task.error(reasons)
                     save.publish([each["receipt"] for each in outcomes])
         except Exception as error:
             self._error = self._error or error
+        finally:
+            self._written.set()
         if self._error:
             _log.error("The background save to %s failed: %s", save.folder, self._error)
 
@@ -205,7 +222,7 @@ class _BackgroundSave:
         paths = [self._save.path(rank, "receipt") for rank in range(self._save.ranks.size)]
         deadline = time.monotonic() + self._save.ranks.sequencer.timeout.total_seconds()
         while not set(paths) <= set(self._save.folder.iterdir()):
-            if self._main_thread_waits.wait(_POLL_SECONDS) or time.monotonic() > deadline:
+            if self._main_thread_takes_over.wait(_POLL_SECONDS) or time.monotonic() > deadline:
                 return None
         return [json.loads(path.read_text()) for path in paths]
 

@@ -65,6 +65,11 @@ class ModelState:
             for number, group in enumerate(optimizer.param_groups)
         ]
 
+    def outside(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        """The plain parameters that an optimizer trains beside the model's, such as a learned temperature."""
+        members = (member for group in self.groups(optimizer) for member in group.items())
+        return {name: each for name, each in members if not isinstance(each, ShardedParameter)}
+
     def architecture(self) -> str | None:
         """Enough about a transformers or PEFT model to export it later from the checkpoint alone."""
         module: Any = getattr(self.module, "_orig_mod", self.module)

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    checkpoint = Checkpoint(arguments.checkpoint)
+    checkpoint = Checkpoint.held_open(arguments.checkpoint)
     weights, architecture = saved_weights(checkpoint), checkpoint.manifest["architecture"]
     if arguments.plain or architecture is None:
         export = Export.plain(weights)

@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    checkpoint = Checkpoint(arguments.checkpoint)
+    checkpoint = Checkpoint.held_open(arguments.checkpoint)
     print(_summary(checkpoint), flush=True)
     if arguments.tensors:
         rows = [(key, each["dtype"], each["shape"], len(each["pieces"])) for key, each in checkpoint.tensors.items()]

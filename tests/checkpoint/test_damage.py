@@ -125,7 +125,7 @@ def test_a_manifest_cannot_point_outside_the_files_or_leave_gaps(path, edit, mes
     content = manifest.read_manifest(path)
     del content["checksum"]
     edit(content["tensors"]["parameters/embedding.weight"]["pieces"])
-    manifest.publish(path, content)
+    manifest.Draft(path).publish(content)
     refuses(path, message)
 
 

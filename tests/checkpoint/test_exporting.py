@@ -105,7 +105,7 @@ def test_the_command_cannot_export_what_was_left_out(tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
         main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "exported")])
     assert "frozen=False, and lacks blocks.1.up.weight" in capsys.readouterr().err
-    assert not listing(tmp_path / "exported")
+    assert listing(tmp_path) == ["checkpoint"]
 
 
 def test_the_command_builds_no_class_from_outside_transformers(tmp_path, capsys):
@@ -147,28 +147,6 @@ def saves_renamed_keys(root, kind):
 @pytest.mark.parametrize("kind", ["checkpoint-wrapper", "hook"])
 def test_weights_are_written_once_under_the_keys_of_the_state_dict(tmp_path, kind):
     run_on_ranks(2, saves_renamed_keys, tmp_path, kind)
-
-
-@pytest.mark.parametrize(("old_bytes", "new_bytes"), [(12_000, 10**9), (10**9, 12_000), (12_000, 20_000)])
-@pytest.mark.parametrize("moves", [1, 3])
-def test_an_export_interrupted_while_moving_in_leaves_a_whole_one(tmp_path, old_bytes, new_bytes, moves):
-    model, replace, moved = ShardedOffloadModel(MODELS["fused-experts"]()), os.replace, []
-
-    def interrupted(source, target):
-        replace(source, target)
-        moved.append(target)
-        if len(moved) >= moves:
-            raise OSError("interrupted")
-
-    with patch.object(export, "MAX_FILE_BYTES", old_bytes):
-        model.export(tmp_path)
-    with (
-        patch.object(export, "MAX_FILE_BYTES", new_bytes),
-        patch.object(os, "replace", interrupted),
-        pytest.raises(CheckpointError, match="interrupted"),
-    ):
-        model.export(tmp_path)
-    torch.testing.assert_close(type(model.module).from_pretrained(tmp_path).state_dict(), model.full_state_dict())
 
 
 def test_the_command_exports_a_compiled_model(tmp_path):

@@ -237,3 +237,22 @@ def test_a_weight_that_was_trained_and_then_frozen_is_not_left_out(tmp_path):
     run.model.blocks[0].requires_grad_(False)
     expected = run.save(tmp_path, frozen=False).state()
     assert Run.start().load(tmp_path).state() == expected
+
+
+def resumes_a_parameter_outside_the_model(path):
+    def start(temperature):
+        model = ShardedOffloadModel(torch.nn.Linear(2, 2))
+        outside = torch.nn.Parameter(temperature)
+        return outside, model, torch.optim.SGD([*model.parameters(), outside])
+
+    saved, *run = start(torch.full((2,), 1.0 + torch.distributed.get_rank()))
+    save_checkpoint(path, *run)
+    loaded, *run = start(torch.zeros(2))
+    load_checkpoint(path, *run)
+    assert torch.equal(loaded, saved)
+    with pytest.raises(CheckpointError, match=r"#0\.2 has shape \[2\] in the checkpoint"):
+        load_checkpoint(path, *start(torch.zeros(3))[1:])
+
+
+def test_a_parameter_outside_the_model_resumes_with_its_optimizer(tmp_path):
+    run_on_ranks(2, resumes_a_parameter_outside_the_model, tmp_path)

@@ -56,6 +56,8 @@ def test_data_reaches_the_disk_before_the_manifest_names_it(tmp_path):
     run, events = Run.start().train(1).save(tmp_path), []
 
     def name(path):
+        if Path(path).suffix == ".lease":  # It is also the new manifest's draft.
+            return "lease"
         return "folder" if Path(path) == tmp_path else Path(path).name.split("-")[-1]
 
     def noting(verb, function, describe=name):
@@ -67,14 +69,8 @@ def test_data_reaches_the_disk_before_the_manifest_names_it(tmp_path):
         patch("os.unlink", noting("remove", os.unlink)),
     ):
         run.save(tmp_path)
-    assert events[:5] == [
-        "sync rank00000.safetensors",
-        "sync manifest.draft",
-        "sync folder",
-        "rename manifest.draft",
-        "sync folder",
-    ]
-    assert sorted(events[5:]) == ["remove rank00000.safetensors", "remove started"]
+    assert events[:5] == ["sync rank00000.safetensors", "sync lease", "sync folder", "rename lease", "sync folder"]
+    assert events[-2:] == ["sync folder", "remove rank00000.safetensors"]
 
 
 @contextlib.contextmanager

@@ -71,10 +71,10 @@ def remembered_as_missing(*patterns):
 
 def saves_and_loads_with_stale_names(folder):
     model = wrapped(seed=1)
-    with remembered_as_missing("*-rank00001.safetensors", "*-started"):
+    with remembered_as_missing("*-rank00001.safetensors", "*.lease"):
         save_checkpoint(folder, model)
     with remembered_as_missing("manifest.json"):
-        manifest.sweep(folder)
+        manifest.Draft(folder).close()
     with remembered_as_missing("manifest.json", "*.safetensors", folder.name):
         assert_loads(folder, model)
 

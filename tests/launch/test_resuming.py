@@ -1,10 +1,10 @@
-import fcntl
 import shutil
 import signal
 
 import pytest
 import torch
 
+from shardoffload.checkpoint.leases import lock_folder
 from tests.launch.faults import signal_in_step
 from tests.launch.running import assert_refused, assert_same_bits, attempt, checkpoints, exported, run
 
@@ -124,6 +124,5 @@ def test_a_model_folder_that_is_not_ours_is_left_alone(tmp_path, options, model)
 
 
 def test_two_jobs_cannot_share_an_output(tmp_path, options):
-    with (tmp_path / "finetune-run.json").open("w") as record:
-        fcntl.flock(record, fcntl.LOCK_EX)
+    with lock_folder(tmp_path, patience=0):
         assert_refused(attempt(2, options), "Another job is using")
