@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import torch
 from accelerate import Accelerator, DistributedType, PartialState
@@ -12,14 +13,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardoffload import launchers
-from shardoffload.checkpoint import load_checkpoint, save_checkpoint
-from shardoffload.integrations import adapting, overrides
+from shardoffload.checkpoint import load_checkpoint, save_checkpoint, staging
+from shardoffload.checkpoint.files import exists
+from shardoffload.checkpoint.manifest import MANIFEST
+from shardoffload.checkpoint.reader import ATTEMPTS
+from shardoffload.checkpoint.task import Task
+from shardoffload.errors import CheckpointError
+from shardoffload.integrations import adapting, overrides, states
 from shardoffload.memory import Device
 from shardoffload.model import ShardedOffloadModel, pop_model_keywords
 
 overrides.require_unchanged(Accelerator)
 
 _DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+_IN_EVERY_STATE = f"sharded_model_0/{MANIFEST}"
 
 
 class ShardedOffloadAccelerator(Accelerator):
@@ -105,15 +112,54 @@ class ShardedOffloadAccelerator(Accelerator):
         else:
             sharded.export(save_directory)
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        with self._handling_shards(self.register_save_state_pre_hook, save_checkpoint):
-            folder = super().save_state(*args, **kwargs)
-        self.wait_for_everyone()  # The main process writes the schedulers, which any rank may load next.
-        return folder
+    def save_state(self, output_dir: str | os.PathLike[str] | None = None, *args: Any, **kwargs: Any) -> Any:
+        """However the job ends, the folder loads as the state that it held before, or as the new one."""
+        if not self._sharded_models():
+            return super().save_state(output_dir, *args, **kwargs)
+        project = self.project_configuration
+        if project.automatic_checkpoint_naming:
+            output_dir = Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
+        if output_dir is None:
+            raise ValueError("Pass save_state a folder, or turn on automatic_checkpoint_naming.")
+        task = Task(self._sharded_models()[0].ranks, "save the state", output_dir)
+        with (
+            states.saving_accelerate_state(task, project) as new,
+            patch.object(project, "automatic_checkpoint_naming", False),
+            self._handling_shards(self.register_save_state_pre_hook, save_checkpoint),
+        ):
+            super().save_state(str(new), *args, **kwargs)
+        return Path(output_dir)
 
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
-        with self._handling_shards(self.register_load_state_pre_hook, load_checkpoint):
-            super().load_state(*args, **kwargs)
+    def load_state(self, input_dir: str | os.PathLike[str] | None = None, *args: Any, **kwargs: Any) -> None:
+        """If another job replaces the state meanwhile, it is loaded again."""
+        if not self._sharded_models():
+            super().load_state(input_dir, *args, **kwargs)
+            return
+        ranks = self._sharded_models()[0].ranks
+        if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
+            parent = Path(self.project_dir, "checkpoints")
+            names = ranks.gather("find the last state", [path.name for path in states.numbered_states(parent)])[0]
+            if not names:
+                raise FileNotFoundError(f"{parent} holds no saved state.")
+            input_dir = parent / names[-1]
+        if input_dir is None:
+            raise ValueError("Pass load_state a folder, or turn on automatic_checkpoint_naming.")
+        folder = Path(input_dir).expanduser()
+        task = Task(ranks, "load the state", folder)
+        if not all(task.share(exists(folder))):
+            raise ValueError(f"Tried to find {folder}, but not every rank sees such a folder.")
+        for _ in range(ATTEMPTS):
+            before = staging.settle(task, _IN_EVERY_STATE)
+            try:
+                with task.step(), self._handling_shards(self.register_load_state_pre_hook, load_checkpoint):
+                    super().load_state(str(folder), *args, **kwargs)
+            except CheckpointError:
+                if staging.version(task, _IN_EVERY_STATE) == before:
+                    raise
+            else:
+                if staging.version(task, _IN_EVERY_STATE) == before:
+                    return
+        raise task.error("Another job keeps replacing it. Copy it, or stop that job.")
 
     @contextmanager
     def _handling_shards(self, register_hook: Callable[..., Any], save_or_load: Callable[..., Any]) -> Iterator[None]:

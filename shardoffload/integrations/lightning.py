@@ -2,10 +2,10 @@
 
 import io
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
@@ -17,9 +17,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardoffload import launchers
-from shardoffload.checkpoint import load_checkpoint, save_checkpoint
+from shardoffload.checkpoint import save_checkpoint
 from shardoffload.checkpoint.files import sync
+from shardoffload.checkpoint.load import restore
 from shardoffload.checkpoint.reader import Checkpoint
+from shardoffload.checkpoint.staging import staged_together
 from shardoffload.checkpoint.task import Task
 from shardoffload.errors import CheckpointError
 from shardoffload.integrations import adapting, overrides
@@ -47,7 +49,9 @@ class ShardedOffloadStrategy(DDPStrategy):
             raise TypeError(f"ShardedOffloadStrategy takes no {unused[0]}. It does not use DDP, nor need its options.")
         if self._start_method != "popen":
             raise ValueError("A sharded model cannot be sent back to a parent process. Leave start_method out.")
-        self._folder_to_load: Path | None = None
+        # Lightning reads a checkpoint in three stages. Holding it open gives all of them the same save.
+        self._resuming_from: Checkpoint | None = None
+        self._loaded_state_dict: Mapping[str, Any] = {}  # as the checkpoint hooks left it
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -74,8 +78,8 @@ class ShardedOffloadStrategy(DDPStrategy):
         self.model_to_device()
         self.sharded_model = adapting.shard_once(_part_to_shard(module), self.root_device, self._model_keywords)
         self.model = self.sharded_model if self.sharded_model.module is module else module
-        if self._folder_to_load:
-            load_checkpoint(self._folder_to_load, self.sharded_model)
+        if self._resuming_from:
+            self._restore_shards(self._resuming_from, [])
         if fitting:
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
@@ -106,7 +110,9 @@ class ShardedOffloadStrategy(DDPStrategy):
 
     def teardown(self) -> None:
         """Unlike Lightning's, it moves nothing: the module stays sharded, and can be called or trained again."""
-        self.model, self._folder_to_load = self.lightning_module, None
+        self.model = self.lightning_module
+        self._resuming_from = None
+        self._loaded_state_dict = {}
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             assert part is not None
             part.teardown()
@@ -130,33 +136,78 @@ class ShardedOffloadStrategy(DDPStrategy):
         with task.step():
             torch.save(checkpoint, pickled)
         extra = torch.frombuffer(pickled.getbuffer(), dtype=torch.uint8) if self.is_global_zero else None
-        # Another strategy's checkpoint is a file, which stays where it is until the folder is whole.
-        folder = path.with_name(f"{path.name}.unfinished") if task.share(path.is_file())[0] else path
-        save_checkpoint(folder, self.sharded_model, self.optimizers if "optimizer_states" in checkpoint else [], extra)
-        with task.step():
-            if folder != path and self.is_global_zero:
-                _replace_file(path, folder)
+        optimizers = self.optimizers if "optimizer_states" in checkpoint else []
+
+        def save_to(folder: Path) -> None:
+            save_checkpoint(folder, self.sharded_model, optimizers, extra)
+
+        if task.share(_is_file_or_lightnings_link(path))[0]:  # It stays where it is until the folder is whole.
+            folder = path.with_name(f"{path.name}.unfinished")
+            save_to(folder)
+            with task.step():
+                if self.is_global_zero:
+                    _replace_file(path, folder)
+        elif task.share(path.exists())[0] or not _save_to_new_folder(
+            Task(task.ranks, "add a checkpoint", path), save_to
+        ):
+            save_to(path)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         """Lightning asks before the model is sharded. A file, from another strategy, loads the stock way."""
-        self._folder_to_load = Path(checkpoint_path) if Path(checkpoint_path).is_dir() else None
-        if not self._folder_to_load:
+        self._resuming_from = None
+        if not Path(checkpoint_path).is_dir():
             return super().load_checkpoint(checkpoint_path, weights_only)
-        saved = Checkpoint(checkpoint_path)
+        saved = Checkpoint.held_open(checkpoint_path, self.global_rank, self.world_size)
+        self._resuming_from = saved
         extra = saved.value(saved.manifest["ranks"][0]["extra"])
         if not isinstance(extra, torch.Tensor):
             raise CheckpointError(f"{checkpoint_path} was not saved by Lightning. Use shardoffload.load_checkpoint().")
         return torch.load(io.BytesIO(extra.numpy().tobytes()), map_location="cpu", weights_only=weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        super().load_model_state_dict(checkpoint, strict and not self._folder_to_load)
+        super().load_model_state_dict(checkpoint, strict and not self._resuming_from)
+        self._loaded_state_dict = checkpoint["state_dict"] if self._resuming_from else {}
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        if self._folder_to_load:
-            load_checkpoint(self._folder_to_load, self.sharded_model, self.optimizers)
+        if self._resuming_from:
+            self._restore_shards(self._resuming_from, self.optimizers)
+            self._loaded_state_dict = {}
+            self._resuming_from = None  # Open files would keep their room on the disk after the next save.
         else:  # Lightning would keep the state whole, and move it to the device.
             for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
                 adapting.load_whole_state(optimizer, state)
+
+    def _restore_shards(self, checkpoint: Checkpoint, optimizers: list[Optimizer]) -> None:
+        """Weights that a hook has put in the `state_dict`, such as averaged ones, win over the folder's."""
+        restore(checkpoint, self.sharded_model, optimizers)
+        outside = self.lightning_module_state_dict()
+        from_hooks = {key: value for key, value in self._loaded_state_dict.items() if key not in outside}
+        if from_hooks:
+            self.lightning_module.load_state_dict(from_hooks, strict=False)
+
+
+def _save_to_new_folder(task: Task, save_to: Callable[[Path], None]) -> bool:
+    """Returns whether it did, which it does not if another job makes the folder first.
+
+    The folder appears only when it is whole, because `ckpt_path="last"` takes the newest name that it finds.
+    """
+
+    def refuse(new: Path, folder: Path) -> NoReturn:
+        raise FileExistsError(folder)
+
+    try:
+        with staged_together(task, refuse) as new:
+            save_to(new)
+    except CheckpointError:
+        if task.share(Path(task.path).is_dir())[0]:
+            return False
+        raise
+    return True
+
+
+def _is_file_or_lightnings_link(path: Path) -> bool:
+    """`save_last="link"` leaves a link to a neighbour, which a save through the link would overwrite."""
+    return path.is_file() or (path.is_symlink() and path.resolve().parent == path.parent.resolve())
 
 
 def _replace_file(file: Path, folder: Path) -> None:

@@ -13,7 +13,8 @@ from contextlib import suppress
 RELIED_ON = {
     "Trainer": """
         create_accelerator_and_postprocess _move_model_to_device _wrap_model _save _save_optimizer_and_scheduler
-        _load_from_checkpoint _load_optimizer_and_scheduler _load_best_model
+        _load_from_checkpoint _load_optimizer_and_scheduler _load_best_model _save_checkpoint _get_output_dir
+        _push_from_checkpoint _load_rng_state
     """,
     "PreTrainedModel": "_load_pretrained_model",
     "Accelerator": """

@@ -4,7 +4,9 @@ Preparing, clipping and the optimizer go through the trainer's accelerator, so s
 `self.model` stays the user's module, because Trainer reads its class and its forward's signature.
 """
 
-from functools import partial
+import os
+from collections.abc import Callable
+from functools import partial, partialmethod
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -13,16 +15,17 @@ import torch
 from torch import nn
 from transformers import Trainer, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
-from shardoffload.checkpoint import load_checkpoint, save_checkpoint
+from shardoffload.checkpoint import load_checkpoint, save_checkpoint, staging
+from shardoffload.checkpoint.task import Task
 from shardoffload.integrations import adapting, overrides
 from shardoffload.integrations.accelerate import ShardedOffloadAccelerator
 from shardoffload.integrations.peft import adapter_states
+from shardoffload.integrations.states import SHARDS, TRAINER_STATE, plan_trainer_checkpoint
 from shardoffload.model import ShardedOffloadModel, pop_model_keywords
 
 overrides.require_unchanged(Trainer)
-
-SHARDS = "shards"  # the folder in a checkpoint-N that resuming reads
 
 
 class ShardedOffloadMixin(Trainer):
@@ -33,6 +36,7 @@ class ShardedOffloadMixin(Trainer):
 
     accelerator: ShardedOffloadAccelerator
     model: Any
+    _resumed_version: list[int] | None = None  # of the checkpoint, when resuming began to read it
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._model_keywords = pop_model_keywords(kwargs)
@@ -75,42 +79,65 @@ class ShardedOffloadMixin(Trainer):
 
     # Saving. All ranks come here.
 
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        """Trainer writes to a staging folder, so `checkpoint-N` is never seen half written, or half replaced."""
+        run_folder = self._get_output_dir(trial=trial)
+        name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        task = Task(self.sharded_model.ranks, "save Trainer's checkpoint", Path(run_folder, name))
+        with (
+            staging.staged_together(task, plan_trainer_checkpoint) as new,
+            patch.object(self, "_get_output_dir", lambda trial: str(new.parent)),
+            patch.object(self, "_push_from_checkpoint", lambda folder: None),
+        ):
+            super()._save_checkpoint(model, trial)
+            # Trainer has looked for the best checkpoint in the staging folder.
+            best_name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.best_global_step}"
+            is_found = self.state.best_model_checkpoint == str(new)
+            if is_found or (best_name != name and Path(run_folder, best_name).exists()):
+                self.state.best_model_checkpoint = os.path.join(run_folder, best_name)  # noqa: PTH118 (as Trainer does)
+                if self.args.should_save:
+                    self.state.save_to_json(str(new / TRAINER_STATE))
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(task.path))
+        if self.args.should_save:
+            rotate_checkpoints(run_folder, self.args.save_total_limit, self.state.best_model_checkpoint, use_mtime=True)
+
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         folder = Path(output_dir or self.args.output_dir or "")
         self.sharded_model.export(folder)
-        if self.args.should_save:
-            for processor in (self.processing_class, getattr(self.data_collator, "tokenizer", None)):
-                if processor is not None:
-                    processor.save_pretrained(folder)
-                    break
-            torch.save(self.args, folder / TRAINING_ARGS_NAME)
+        with Task(self.sharded_model.ranks, "save the tokenizer and arguments", folder).step():
+            if self.args.should_save:
+                for processor in (self.processing_class, getattr(self.data_collator, "tokenizer", None)):
+                    if processor is not None:
+                        processor.save_pretrained(folder)
+                        break
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        assert self.lr_scheduler is not None
-        model, schedule = self.sharded_model, self.lr_scheduler.state_dict()
-        # PEFT may ask the Hub whether the vocabulary grew, and the ranks could get different answers.
-        frozen = model.ranks.gather("save a checkpoint", _frozen_weights_to_save(self.model))[0]
-        save_checkpoint(Path(output_dir, SHARDS), model, self.optimizer, schedule, frozen=frozen)
+        # A subclass between this class and Trainer may keep state of its own here, so only Trainer's part is replaced.
+        with patch.object(Trainer, "_save_optimizer_and_scheduler", _save_shards):
+            super()._save_optimizer_and_scheduler(output_dir)
 
     # Loading. A checkpoint without shards, from a stock Trainer or `save_only_model`, has whole weights.
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        task = Task(self.sharded_model.ranks, "resume", resume_from_checkpoint)
+        self._resumed_version = staging.settle(task, TRAINER_STATE)
         if not Path(resume_from_checkpoint, SHARDS).exists():  # Otherwise the weights come with the optimizer.
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None:
-            return
-        assert self.optimizer is not None and self.lr_scheduler is not None
-        shards, optimizer, scheduler = (Path(checkpoint, name) for name in (SHARDS, OPTIMIZER_NAME, SCHEDULER_NAME))
-        if shards.exists():
-            self.lr_scheduler.load_state_dict(load_checkpoint(shards, self.sharded_model, self.optimizer))
-        elif optimizer.exists() and scheduler.exists():  # Trainer would load all of it onto each rank's GPU.
-            whole = torch.load(optimizer, map_location="cpu", weights_only=True, mmap=True)
-            adapting.load_whole_state(self.optimizer, whole)
-            self.lr_scheduler.load_state_dict(torch.load(scheduler, map_location="cpu", weights_only=True))
-        else:
+        load = partialmethod(_load_shards, Trainer._load_optimizer_and_scheduler)
+        with patch.object(Trainer, "_load_optimizer_and_scheduler", load):
             super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """This is the last of Trainer's reads, which are too far apart to be repeated."""
+        super()._load_rng_state(checkpoint)
+        if checkpoint is not None:
+            task = Task(self.sharded_model.ranks, "resume", checkpoint)
+            if staging.version(task, TRAINER_STATE) != self._resumed_version:
+                raise task.error("Another job has replaced it meanwhile. Resume again, in an output_dir of your own.")
 
     def _load_best_model(self) -> None:
         shards = Path(str(self.state.best_model_checkpoint), SHARDS)
@@ -130,6 +157,30 @@ def _load_named_models_on_the_host(*args: Any, **kwargs: Any) -> None:
     config = next((each for each in (*args, *kwargs.values()) if isinstance(each, TrainingArguments)), None)
     if isinstance(model, str) and config is not None and hasattr(config, "model_init_kwargs"):
         config.model_init_kwargs = {"device_map": None, **(config.model_init_kwargs or {})}
+
+
+def _save_shards(trainer: ShardedOffloadMixin, output_dir: str) -> None:
+    assert trainer.lr_scheduler is not None
+    model = trainer.sharded_model
+    # PEFT may ask the Hub whether the vocabulary grew, and the ranks could get different answers.
+    frozen = model.ranks.gather("save a checkpoint", _frozen_weights_to_save(trainer.model))[0]
+    schedule = trainer.lr_scheduler.state_dict()
+    save_checkpoint(Path(output_dir, SHARDS), model, trainer.optimizer, schedule, frozen=frozen)
+
+
+def _load_shards(trainer: ShardedOffloadMixin, load_as_stock: Callable[..., None], checkpoint: str | None) -> None:
+    if checkpoint is None:
+        return
+    assert trainer.optimizer is not None and trainer.lr_scheduler is not None
+    shards, optimizer, scheduler = (Path(checkpoint, name) for name in (SHARDS, OPTIMIZER_NAME, SCHEDULER_NAME))
+    if shards.exists():
+        trainer.lr_scheduler.load_state_dict(load_checkpoint(shards, trainer.sharded_model, trainer.optimizer))
+    elif optimizer.exists() and scheduler.exists():  # Trainer would load all of it onto each rank's GPU.
+        whole = torch.load(optimizer, map_location="cpu", weights_only=True, mmap=True)
+        adapting.load_whole_state(trainer.optimizer, whole)
+        trainer.lr_scheduler.load_state_dict(torch.load(scheduler, map_location="cpu", weights_only=True))
+    else:
+        load_as_stock(trainer, checkpoint)
 
 
 def _frozen_weights_to_save(module: nn.Module) -> bool | list[str]:

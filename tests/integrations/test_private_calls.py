@@ -16,7 +16,14 @@ from shardoffload.integrations.accelerate import ShardedOffloadAccelerator
 from shardoffload.integrations.lightning import ShardedOffloadStrategy
 from shardoffload.integrations.transformers import ShardedOffloadMixin
 
-NEW_METHODS = {"shard", "_follow_simulated_device", "_handling_shards", "_sharded_models", "_clip_grad_by_norm"}
+NEW_METHODS = {
+    "shard",
+    "_follow_simulated_device",
+    "_handling_shards",
+    "_sharded_models",
+    "_clip_grad_by_norm",
+    "_restore_shards",
+}
 OVERRIDES = [
     pytest.param(method, adapter.__base__, id=method.__qualname__)
     for adapter in (ShardedOffloadMixin, ShardedOffloadAccelerator, ShardedOffloadStrategy)
@@ -38,6 +45,10 @@ def test_an_override_has_the_parameters_of_what_it_overrides(method, base):
         (Trainer.create_accelerator_and_postprocess, "self.accelerator = Accelerator("),
         (Trainer.__init__, "self._move_model_to_device("),
         (Trainer.__init__, 'getattr(model, "is_distributed_loading_by_transformers"'),
+        (Trainer._save_checkpoint, "run_dir = self._get_output_dir(trial=trial)"),
+        (Trainer._save_checkpoint, "self._push_from_checkpoint(output_dir)"),
+        (Trainer._save_checkpoint, "use_mtime=True"),
+        (Accelerator.save_state, 'f"checkpoint_{self.save_iteration}"'),
         (Accelerator.prepare_model, 'getattr(model, "_is_accelerate_prepared"'),
         (Accelerator.prepare_model, "self._models.append(model)"),
         (Accelerator.save_state, "optimizers = self._optimizers"),
