@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_128_intdigest
 
 from shardoffload import torch_private
 from shardoffload.plan import BucketLayout
@@ -27,6 +28,11 @@ def default_device(device: DeviceLike) -> torch.device:
 def as_bytes(tensor: Tensor) -> Tensor:
     """A flat view of a contiguous tensor, which `view` would refuse for one element with an odd stride."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def digest(tensor: Tensor) -> int:
+    """Equal for tensors with the same bytes."""
+    return xxh3_128_intdigest(as_bytes(tensor.detach().cpu().contiguous()).numpy().data)
 
 
 @cache

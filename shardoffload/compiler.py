@@ -10,10 +10,10 @@ from pathlib import Path
 from shardoffload import torch_private
 
 _PACKAGE = Path(__file__).parent
-# This file stands in for the `forward` of linear layers and embeddings, where the graph must not break.
-_TRACEABLE = _PACKAGE / "sharding" / "deferred.py"
+# These files take part in the model's own operations, where the graph must not break.
+_TRACEABLE = {_PACKAGE / "sharding" / "deferred.py", _PACKAGE / "sharding" / "mixed_dtypes.py"}
 
 
 @cache
 def keep_compiler_out() -> None:
-    torch_private.hide_from_compiler(str(path) for path in _PACKAGE.rglob("*.py") if path != _TRACEABLE)
+    torch_private.hide_from_compiler(str(path) for path in _PACKAGE.rglob("*.py") if path not in _TRACEABLE)

@@ -18,6 +18,7 @@ all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 flatten_all = torch._C._nn.flatten_dense_tensors  # One tensor is viewed if it can be, and several are joined.
+set_data = Tensor.data.__set__  # type: ignore[attr-defined]  # It passes by a subclass's own `data`.
 fused_adamw = torch._fused_adamw_
 orthogonalize, muon_learning_rate = _muon._zeropower_via_newtonschulz, _muon._adjust_lr
 never_compile = torch._disable_dynamo  # Unlike torch.compiler.disable, it does not import the compiler.
@@ -99,8 +100,40 @@ def child_slots(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def registries(module: nn.Module) -> dict[str, Any]:
+    """The attributes in which a module lists its children, parameters and buffers."""
+    names = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+    return {name: getattr(module, name) for name in names}
+
+
+def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Makes calling the module run `wrapper(call, *args, **kwargs)`, where `call` runs its hooks and its forward."""
+    vars(module)["_call_impl"] = partial(wrapper, partial(_call_with_hooks, weakref.ref(module)))
+
+
+def _call_with_hooks(module: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+    return type(module())._call_impl(module(), *args, **kwargs)
+
+
+def is_tracing() -> bool:
+    """Whether the compiler is inspecting real tensors. `torch.compiler.is_compiling` covers only the traced code."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def forbid_raw_access(tensor: Tensor) -> None:
+    """Makes C++ code that asks for the address of a tensor with no memory raise, where it would crash."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
 def set_parameter_slots(module: nn.Module, slots: Any) -> None:
     vars(module)["_parameters"] = slots
+
+
+def parameter_sharing_version(cls: Any, stamp: Tensor, data: Tensor) -> Any:
+    """Like `sharing_version`, as an instance of a subclass of `nn.Parameter` that requires no gradient yet."""
+    parameter = Tensor._make_subclass(cls, stamp)
+    set_data(parameter, data)
+    return parameter
 
 
 def viewed(tensor: Tensor) -> Tensor:

@@ -81,6 +81,7 @@ def _report(arguments: Namespace) -> None:
         accelerator=on_gpu,
         host_memory=host_memory // per_host,
         shared_memory=shard_size > 1 and per_host % shard_size == 0,
+        replicated=ranks > shard_size,
         peer_access=arguments.peer_access,
         ranks_per_host=per_host,
         accumulates=arguments.accumulation > 1,

@@ -35,6 +35,7 @@ import torch.distributed as dist
 
 from shardoffload.comm.tree import Tree
 from shardoffload.errors import RankError
+from shardoffload.interrupts import raise_held_interrupt, uninterruptible
 
 Ballot = dict[str, Any]
 Combine = Callable[[Any, Any], Any]
@@ -53,6 +54,12 @@ class Participant(Protocol):
     def before_leaving(self) -> None:
         """Finishes reading the other ranks' shards."""
 
+    def has_writes(self) -> bool:
+        """Whether this rank wrote any weight during the region."""
+
+    def settle_writes(self) -> None:
+        """Runs on every rank, before a region ends in which any of them did."""
+
     def after_region(self, failed: bool) -> None:
         """Runs on every rank, even one that never used this model in the region."""
 
@@ -66,7 +73,7 @@ class Sequencer:
         self.phases: list[str] = []  # the open region, and those nested in it
         self.module_name = ""
         self.differentiable = False  # whether this region's result is; once it has ended, on any rank
-        self.writes: Counter[str] = Counter()  # to weights, by name, since the last meeting
+        self._writes: Counter[tuple[str, str]] = Counter()  # since the last meeting
         self._tree = Tree(group, self._position) if group is not None and self.size > 1 else None
         self.hosts = self._tree.hosts if self._tree else [""]
         self._participants: weakref.WeakValueDictionary[int, Participant] = weakref.WeakValueDictionary()
@@ -93,11 +100,24 @@ class Sequencer:
         if self._tree:
             self._tree.close()
 
+    def note_write(self, what: str, how: str) -> None:
+        """Has the next meeting check that every rank made this write."""
+        self._writes[what, how] += 1
+
+    @uninterruptible
     def meet(self, purpose: str, value: Any = None, combine: Combine = lambda mine, _: mine) -> Any:
         """Waits until every rank is here, and returns their values combined. They must be JSON."""
         ballot = {"meetings": {purpose + self._take_writes(): self.rank}, "value": value, "serving": bool(self.phases)}
-        while "request" in (outcome := self._vote(ballot, purpose, combine)):
+        try:
+            outcome = self._vote(ballot, purpose, combine)
+        except RankError as error:
+            # Ctrl-C may have caught the others waiting somewhere else. This error frees them to come here too.
+            if self.phases or not isinstance(error.__context__, KeyboardInterrupt):
+                raise
+            outcome = self._vote(ballot, purpose, combine)
+        while "request" in outcome:
             self._serve(outcome)
+            outcome = self._vote(ballot, purpose, combine)
         return outcome["value"]
 
     def request(self, participant: int, action: str, bucket: int, mask: int = 0) -> int:
@@ -143,7 +163,7 @@ class Sequencer:
                 participant.before_leaving()
             if not failure:
                 self.module_name = ""
-                self.differentiable = self.meet(f"finish {self.phases[0]}", self.differentiable, max)
+                self._finish_together()
                 failed = False
             elif self._tree and not self._agreed_error:
                 self._abort(f"Rank {self.rank} raised {failure} while it was {self._position()}.")
@@ -152,6 +172,15 @@ class Sequencer:
             self._agreed_error, self.module_name = None, ""
             for participant in participants:
                 participant.after_region(failed)
+
+    def _finish_together(self) -> None:
+        def combine(mine: list, theirs: list) -> list:
+            return [mine[0] or theirs[0], sorted({*mine[1], *theirs[1]})]
+
+        written = [number for number, each in self._participants.items() if each.has_writes()]
+        self.differentiable, written = self.meet(f"finish {self.phases[0]}", [self.differentiable, written], combine)
+        for number in written:
+            self._participants[number].settle_writes()
 
     @contextmanager
     def region(self, phase: str) -> Iterator[None]:
@@ -164,11 +193,12 @@ class Sequencer:
         self.leave()
 
     def _take_writes(self) -> str:
-        if not self.writes:
+        if not self._writes:
             return ""
-        writes, self.writes = self.writes, Counter()
+        writes = self._writes
+        self._writes = Counter()
         checksum = zlib.crc32(repr(sorted(writes.items())).encode())
-        return f" after writing weights such as '{min(writes)}' ({writes.total()} writes, checksum {checksum:x})"
+        return f" after writing {min(writes)[0]} ({writes.total()} writes in all, checksum {checksum:x})"
 
     def _vote(self, ballot: Ballot, purpose: str, combine: Combine) -> Ballot:
         if not self._tree:
@@ -183,6 +213,7 @@ class Sequencer:
                 return outcome
         if self.phases:  # Everyone has heard it, so this region needs no abort and no farewell meeting.
             self._agreed_error = error
+        raise_held_interrupt()
         raise RankError(error)
 
     def _abort(self, reason: str) -> None:
@@ -242,5 +273,6 @@ def _disagreement(outcome: Ballot) -> str | None:
     listed = ", but ".join(f"rank {rank} wants to {wish}" for wish, rank in sorted(wishes.items(), key=lambda w: w[1]))
     return (
         f"The ranks are out of step: {listed}. Every rank must take part in each forward, backward, step, save, "
-        "write to a weight and read of a whole one. Put uneven evaluation inside model.join()."
+        "read of a whole weight, and write to a weight or gradient, with the same numbers. Put uneven evaluation "
+        "inside model.join()."
     )

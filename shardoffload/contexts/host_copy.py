@@ -16,6 +16,7 @@ from shardoffload.memory.forks import pages_shared_with_forks
 from shardoffload.memory.pages import anonymous_pages, pinned, tensor_over
 from shardoffload.offload.downloads import Downloads, is_plain_on, laid_out_like
 from shardoffload.offload.interfaces import Arrival
+from shardoffload.offload.versions import VersionCounters
 from shardoffload.plan import Layout
 
 _log = logging.getLogger("shardoffload")
@@ -54,6 +55,7 @@ class HostCopy:
     def __init__(self, model: nn.Module, layout: Layout, device: Device, log_moves: bool) -> None:
         self._layout, self._device, self._log_moves = layout, device, log_moves
         self._parameters = [[model.get_parameter(member.name) for member in each.members] for each in layout.buckets]
+        self._versions = list(map(VersionCounters, self._parameters))
         self._uploads, self._downloads = device.new_stream(), Downloads(device, depth=1)
         self._last_download: list[list[Event]] = [[] for _ in layout.buckets]
         self._early_anchors: dict[int, Sequence[Tensor]] = {}
@@ -67,8 +69,12 @@ class HostCopy:
     def edition(self, bucket: int) -> object:
         return object()  # Fused optimizers, and writes through `.data`, leave no trace.
 
-    def stamps(self, bucket: int) -> Sequence[Tensor]:
-        return self._parameters[bucket]
+    def versions(self, bucket: int) -> VersionCounters:
+        return self._versions[bucket]
+
+    def keep_write(self, bucket: int, position: int, values: Tensor, count: int) -> None:
+        if not self.in_place(bucket):  # This copy waits for compute, and so for the upload that it overwrites.
+            self._parameters[bucket][position].data.copy_(values)
 
     def fetch(self, bucket: int) -> Arrival:
         layout, parameters = self._layout.buckets[bucket], self._parameters[bucket]

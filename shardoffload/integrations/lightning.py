@@ -222,7 +222,9 @@ def _replace_file(file: Path, folder: Path) -> None:
 
 def _part_to_shard(module: nn.Module) -> nn.Module:
     """The whole module, unless it holds a wrapped model, such as `from_pretrained` makes."""
-    part = next((each for each in module.modules() if adapting.wrapper_of(each) is not None), module)
+    # `modules()` lists a wrapped module in place of its wrapper, which only `children()` shows.
+    parts = (each for parent in module.modules() for each in (parent, *parent.children()))
+    part = next((each for each in parts if adapting.wrapper_of(each) is not None), module)
     inside = set(part.parameters())
     if outside := [name for name, parameter in module.named_parameters() if parameter not in inside]:
         raise ValueError(

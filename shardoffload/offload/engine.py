@@ -22,22 +22,25 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shardoffload import torch_private
 from shardoffload.buckets import GradBucket
 from shardoffload.compiler import keep_compiler_out
+from shardoffload.interrupts import uninterruptible
 from shardoffload.meter import Meter
 from shardoffload.offload.backward import expose_backward_errors, however_backward_ends
 from shardoffload.offload.interfaces import GradientSink, Passes, WeightSource
 from shardoffload.offload.later_loans import follow_later_loans
-from shardoffload.offload.loan import WRITTEN_IN_A_PASS, Loan, Slot, reclaim, slots_of
+from shardoffload.offload.lent import Lender, LentWeight
+from shardoffload.offload.loan import Loan, Slot, reclaim, slots_of, track
 from shardoffload.offload.nested import tensors_in
 from shardoffload.offload.residency import Buckets, Phase, Residency
 from shardoffload.offload.saved import SavedTensorHooks, hooks_that_drop_weights, mark_as_lent
 from shardoffload.offload.unsent import UnsentGradients
-from shardoffload.plan import Layout
+from shardoffload.plan import BucketLayout, Layout
 
 
 @dataclass
@@ -47,6 +50,7 @@ class _Call:
     module: nn.Module | None
     buckets: Buckets
     handling: BaseException | None  # what the caller was already handling, which is no failure of this call
+    is_forward: bool = True  # Otherwise it becomes one only if it calls a module.
     saved_tensor_hooks: SavedTensorHooks | None = None  # those that were entered for this call
 
 
@@ -76,6 +80,7 @@ class Engine:
         self._passes = passes
         self._meter = meter
         self._slots = [slots_of(model, bucket) for bucket in layout.buckets]
+        self._lenders = [self._lenders_of(model, bucket) for bucket in layout.buckets]
         self._residency = Residency(layout, source, meter, kept, resident)
         self._residency.expect(name for name, _ in model.named_modules())
         self._unsent = UnsentGradients(layout, sink, passes)
@@ -90,10 +95,18 @@ class Engine:
         self._handles: list[RemovableHandle] = []
         self._check: Callable[[], Callable[[], None] | None] = lambda: None
 
+    def _lenders_of(self, model: nn.Module, bucket: BucketLayout) -> list[Lender]:
+        versions = self._source.versions(bucket.index)
+        track_one = partial(self._track_one, bucket.index)
+        return [
+            Lender(member.name, model.get_parameter(member.name), position, versions, track_one)
+            for position, member in enumerate(bucket.members)
+        ]
+
     @property
     def active(self) -> bool:
         """Whether the model is being called or differentiated."""
-        return bool(self._calls or self._backward)
+        return bool(self._forward or self._backward) or any(call.is_forward for call in self._calls)
 
     @property
     def in_a_call(self) -> bool:
@@ -110,11 +123,15 @@ class Engine:
         expose_backward_errors()
         before = torch_private.never_compile(partial(self._enter_module))
         after = torch_private.never_compile(partial(self._leave_module))
-        paths = [unit.split(".") for unit in self._layout.units]
-        for name in {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}:
-            module, buckets = model.get_submodule(name), self._layout.units.get(name, ())
+        for name, module in self._hooked_modules(model).items():
+            buckets = self._layout.units.get(name, ())
             self._handles.append(module.register_forward_pre_hook(partial(before, name, buckets), prepend=True))
             self._handles.append(module.register_forward_hook(after, always_call=True))
+
+    def _hooked_modules(self, model: nn.Module) -> dict[str, nn.Module]:
+        paths = [unit.split(".") for unit in self._layout.units]
+        names = {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}
+        return {name: model.get_submodule(name) for name in names}
 
     def detach(self) -> None:
         while self._handles:
@@ -125,10 +142,14 @@ class Engine:
         self._residency.unpark(keep=lambda _: False)
 
     @contextmanager
-    def calling(self, outputs: list[Any]) -> Iterator[None]:
-        """Makes one pass of everything inside. Backward is expected from what is put in `outputs`."""
-        depth, failure = len(self._calls), None
-        self._calls.append(_Call(None, (), None))
+    def calling(self, outputs: list[Any], is_forward: bool = True) -> Iterator[None]:
+        """Makes one pass of everything inside. Backward is expected from what is put in `outputs`.
+
+        Unless it `is_forward`, the pass starts only when a module is called, and not when a weight is read.
+        """
+        depth = len(self._calls)
+        failure = None
+        self._calls.append(_Call(None, (), None, is_forward))
         try:
             yield
         except BaseException as error:
@@ -138,14 +159,23 @@ class Engine:
             self._pop_calls(depth)  # An interrupt skips the modules' own hooks.
             self._finish_call(outputs, failure)
 
-    def borrow(self, bucket: int, position: int) -> Tensor:
-        """A weight that is read outside the call of its own unit."""
+    def guard_calls(self, model: nn.Module) -> None:
+        """An interrupt skips a module's forward hooks, so this ends the pass that a direct call would leave open."""
+        for module in self._hooked_modules(model).values():
+            torch_private.wrap_call(module, self._guarded_call)
+
+    def follow_requires_grad(self, bucket: int, position: int) -> None:
+        self._lenders[bucket][position].follow_requires_grad()
+
+    @uninterruptible
+    def borrow(self, bucket: int, position: int, keep_others: bool = False) -> Tensor:
+        """A weight that is read outside the call of its own unit. `keep_others` lets no other loan end for it."""
         with torch_private.without_dispatch_modes():
             if self._calls:
                 self._begin_pass()
             # A unit that reads another's weight is still at work, so nothing is dropped or prefetched for that.
             inside_a_unit = not self._needed_by_calls().isdisjoint(self._residency.current)
-            if bucket not in self._loans and not inside_a_unit:
+            if bucket not in self._loans and not (inside_a_unit or keep_others):
                 self._arrive_at(*self._residency.needed_with(bucket), _computing_phase())
             return self._lend(bucket).weights[position]
 
@@ -156,16 +186,28 @@ class Engine:
 
     def gradients_of(self, bucket: int) -> GradBucket:
         """What will be sent when backward is done with the bucket's loan, or else when it ends."""
-        self._begin_backward()
+        self._begin_receiving()
         return self._unsent.of(bucket)
 
+    @uninterruptible
     def deposit(self, bucket: int, position: int, gradient: Tensor) -> None:
         """Takes a gradient that reached a parameter by no loan."""
-        self._begin_backward()
+        self._begin_receiving()
         self._unsent.deposit(bucket, position, gradient)
 
     # Forward, and its recomputation in backward
 
+    def _guarded_call(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        depth = len(self._calls)
+        try:
+            return call(*args, **kwargs)
+        except BaseException as error:
+            if len(self._calls) > depth:
+                self._pop_calls(depth)
+                self._finish_call(None, repr(error))
+            raise
+
+    @uninterruptible
     def _enter_module(self, name: str, buckets: Buckets, module: nn.Module, _: Any) -> None:
         call = _Call(module, buckets, sys.exception())
         self._calls.append(call)
@@ -181,6 +223,7 @@ class Engine:
             hooks.__enter__()
             call.saved_tensor_hooks = hooks
 
+    @uninterruptible
     def _leave_module(self, module: nn.Module, _: Any, output: Any) -> None:
         if self._calls and self._calls[-1].module is module:
             error = sys.exception()
@@ -209,6 +252,7 @@ class Engine:
             if not torch_private.active_saved_tensor_hooks():
                 self._forward.enter_context(self._saved_tensor_hooks)
 
+    @uninterruptible
     def _finish_call(self, output: Any, failure: str | None) -> None:
         if self._calls or not self._forward:
             return
@@ -235,6 +279,7 @@ class Engine:
 
     # Backward
 
+    @uninterruptible
     def _begin_backward(self) -> None:
         if self._backward:
             return
@@ -245,6 +290,7 @@ class Engine:
         outer_calls = len(self._calls) if self._forward else 0
         self._backward = however_backward_ends(self._end_backward, partial(self._end_failed_backward, outer_calls))
 
+    @uninterruptible
     def _end_backward(self, failure: str | None = None) -> None:
         stop_listening, self._backward = self._backward, None
         if stop_listening:
@@ -258,15 +304,25 @@ class Engine:
         self._unsent.discard()
         self._end_backward(repr(sys.exception()) if sys.exception() else "an exception")
 
+    @uninterruptible
     def _fetch_again(self, bucket: int) -> Tensor:
         self._begin_backward()
         self._arrive_at(*self._residency.needed_with(bucket), Phase.BACKWARD)
         return self._residency.take(bucket).buffer
 
+    @uninterruptible
     def _receive(self, bucket: int, recomputed: bool, by_position: dict[int, Tensor]) -> dict[int, Tensor]:
         if by_position:
-            self._begin_backward()
+            self._begin_receiving()
         return self._unsent.receive(bucket, by_position, more_may_follow=recomputed)
+
+    def _begin_receiving(self) -> None:
+        self._begin_backward()
+        if self._sink.can_wait and torch.is_grad_enabled():
+            raise RuntimeError(
+                "backward(create_graph=True) cannot give sharded parameters a gradient that has a graph. For a penalty "
+                "on the gradient of inputs, use torch.autograd.grad(outputs, inputs, create_graph=True)."
+            )
 
     # Loans
 
@@ -285,23 +341,26 @@ class Engine:
             arrival = self._residency.take(bucket)
             if not self._source.in_place(bucket):
                 mark_as_lent(arrival.buffer, partial(self._fetch_again, bucket))
-            stamps = self._source.stamps(bucket)
-            anchors = self._sink.anchors(bucket)
-            receive = partial(self._receive, bucket, torch_private.in_backward())
-            self._loans[bucket] = Loan(arrival.views, stamps, anchors, self._slots[bucket], receive)
+            self._loans[bucket] = Loan(self._lenders[bucket], arrival.views, self._slots[bucket])
+            self._track(bucket, self._loans[bucket].weights)
         return self._loans[bucket]
+
+    def _track(self, bucket: int, weights: list[LentWeight]) -> None:
+        track(weights, self._sink.anchors(bucket), partial(self._receive, bucket, torch_private.in_backward()))
+
+    def _track_one(self, bucket: int, weight: LentWeight) -> None:
+        self._track(bucket, [weight])
 
     def _end_loans(self, keep: Collection[int]) -> None:
         """Loans outlast their unit's call, so that neighbours in one bucket share one."""
-        written = []
-        for bucket in [each for each in self._loans if each not in keep]:
-            loan = self._loans.pop(bucket)
+        ended = {bucket: self._loans.pop(bucket) for bucket in list(self._loans) if bucket not in keep}
+        for loan in ended.values():
             self._taken_slots += loan.end()
-            written += [self._layout.buckets[bucket].members[at] for at in loan.written()]
         while self._taken_slots and not self._calls:
             reclaim(self._taken_slots.pop())
-        if written:
-            raise RuntimeError(f"'{written[0].name}' {WRITTEN_IN_A_PASS}")
+        for bucket, loan in ended.items():
+            for position, count in loan.writes().items():
+                self._source.keep_write(bucket, position, loan.weights[position].detach(), count)
 
     def _needed_by_calls(self) -> set[int]:
         return {bucket for call in self._calls for bucket in call.buckets}

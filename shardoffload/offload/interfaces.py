@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardoffload.buckets import GradBucket
 from shardoffload.memory import Event
+from shardoffload.offload.versions import VersionCounters
 
 
 class Arrival:
@@ -49,12 +50,14 @@ class WeightSource(Protocol):
     def edition(self, bucket: int) -> object:
         """Two are equal only if the weights were not written in between."""
 
-    def stamps(self, bucket: int) -> Sequence[Tensor]:
-        """For each member, a tensor whose version counter rises when the member is written."""
+    def versions(self, bucket: int) -> VersionCounters: ...
+
+    def keep_write(self, bucket: int, position: int, values: Tensor, count: int) -> None:
+        """A lent weight was written `count` times, and now has these values. Later fetches must bring them."""
 
 
 class GradientSink(Protocol):
-    can_wait: bool  # whether gradients may come later than autograd made them. If so, none may flow on.
+    can_wait: bool  # whether gradients may come later than autograd made them. If so, they leave its graph for good.
     worth_sending: int  # elements. Smaller buckets wait for the next ones.
 
     def anchors(self, bucket: int) -> Sequence[Tensor]:

@@ -8,7 +8,7 @@ loan, so autograd would find those weights unused, and they would silently not t
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from shardoffload import torch_private
-from shardoffload.offload.loan import member_behind
+from shardoffload.offload.lent import Lender
+from shardoffload.offload.loan import lender_behind, node_of
 
 
 @cache
@@ -28,25 +29,25 @@ def follow_later_loans() -> None:
 def _run_with_all_loans(
     run: Callable[..., Any], outputs: Any, slopes: Any, retain: Any, create: Any, inputs: Any, *rest: Any, **named: Any
 ) -> Any:
-    members = [member_behind(each.grad_fn, each.output_nr) if isinstance(each, Tensor) else None for each in inputs]
-    if named.get("accumulate_grad") or not any(members):
+    lenders = [lender_behind(node_of(each), each.output_nr) if isinstance(each, Tensor) else None for each in inputs]
+    if named.get("accumulate_grad") or not any(lenders):
         return run(outputs, slopes, retain, create, inputs, *rest, **named)
     loans = _loans_below(outputs)
-    groups = [list(loans.get(member, [each])) for each, member in zip(inputs, members, strict=True)]
-    gradients = iter(run(outputs, slopes, retain, create, tuple(sum(groups, [])), *rest, **named))  # noqa: RUF017
+    groups = [list(loans.get(lender, [each])) for each, lender in zip(inputs, lenders, strict=True)]
+    gradients = iter(run(outputs, slopes, retain, create, tuple(chain(*groups)), *rest, **named))
     return tuple(_add_up(list(islice(gradients, len(group)))) for group in groups)
 
 
-def _loans_below(outputs: Sequence[Tensor | GradientEdge]) -> dict[int | None, dict[GradientEdge, None]]:
-    """For each member, the edges at which the outputs' graph takes it from a loan."""
-    loans: dict[int | None, dict[GradientEdge, None]] = defaultdict(dict)
+def _loans_below(outputs: Sequence[Tensor | GradientEdge]) -> dict[Lender | None, dict[GradientEdge, None]]:
+    """For each weight, the edges at which the outputs' graph takes it from a loan."""
+    loans: dict[Lender | None, dict[GradientEdge, None]] = defaultdict(dict)
     edges = (get_gradient_edge(each) if isinstance(each, Tensor) else each for each in outputs)
     pending: list[tuple[Any, int]] = [(edge.node, edge.output_nr) for edge in edges]
     seen = {None}
     while pending:
         node, output = pending.pop()
-        if member := member_behind(node, output):
-            loans[member][GradientEdge(node, output)] = None
+        if lender := lender_behind(node, output):
+            loans[lender][GradientEdge(node, output)] = None
         elif node not in seen:
             seen.add(node)
             pending += node.next_functions

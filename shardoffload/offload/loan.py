@@ -1,4 +1,4 @@
-"""Puts plain tensors in a module's parameter slots for a while, and catches their gradients."""
+"""Puts lent weights in a module's parameter slots for a while, and catches their gradients."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,16 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from shardoffload import torch_private
+from shardoffload.offload.lent import Lender, LentWeight
 from shardoffload.plan import BucketLayout
 
 Receive = Callable[[dict[int, Tensor]], dict[int, Tensor]]  # gradients by position
 
-_requires_grad = Tensor.requires_grad.__get__  # type: ignore[attr-defined]  # quicker than a subclass's property
-
-WRITTEN_IN_A_PASS = (
-    "was written inside a forward or backward, where each rank has only a passing copy. "
-    "Change weights between steps, inside summon_full_params() if whole tensors are needed."
-)
+# These read the tensor's own fields, which is quicker than a subclass's properties and passes by a lent weight's.
+_requires_grad = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+node_of = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 
 
 class Slot(NamedTuple):
@@ -37,38 +35,23 @@ def slots_of(model: nn.Module, bucket: BucketLayout) -> list[Slot]:
     return slots
 
 
-class _Lent(nn.Parameter):
-    """A plain parameter, except that a write through `.data` cannot slip past the version counter."""
-
-    @property  # type: ignore[override]
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        if values is not self:  # `module.to()` assigns even when it has nothing to change.
-            raise RuntimeError(f"A weight {WRITTEN_IN_A_PASS}")
-
-
 class _Lend(torch.autograd.Function):
     """One node for a whole bucket, so backward calls once, when all of its gradients are done."""
 
     takes_sharded_parameters = True
 
     @staticmethod
-    def forward(
-        ctx: Any, receive: Receive, stamps: Sequence[Tensor], weights: dict[int, Tensor], *anchors: Tensor
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, receive: Receive, weights: list[LentWeight], *anchors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.receive = receive
-        ctx.lent_stamps = stamps
-        ctx.positions = list(weights)
+        ctx.lenders = [weight.lender for weight in weights]
         ctx.anchors = anchors
-        return tuple(weights.values())
+        return tuple(weights)  # Autograd does not look inside a list, so it makes these very tensors its outputs.
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        members = zip(ctx.positions, gradients, ctx.anchors, ctx.next_functions, strict=True)
+        positions = [lender.position for lender in ctx.lenders]
+        members = zip(positions, gradients, ctx.anchors, ctx.next_functions, strict=True)
         with torch_private.without_torch_function():
             # Leaves out what `backward(inputs=...)` did not ask for, and what was frozen since forward.
             wanted = {
@@ -77,34 +60,32 @@ class _Lend(torch.autograd.Function):
                 if gradient is not None and _requires_grad(anchor) and torch_private.will_run_in_this_backward(node)
             }
         passed_on = ctx.receive(wanted)
-        return None, None, None, *map(passed_on.get, ctx.positions)
+        return None, None, *map(passed_on.get, positions)
 
 
-def member_behind(node: Any, output: int) -> int | None:
-    """If an autograd node's output is a lent weight, a number that is the same for all loans of that weight."""
-    stamps = getattr(node, "lent_stamps", None)
-    return None if stamps is None else id(stamps[node.positions[output]])
+def track(weights: Sequence[LentWeight], anchors: Sequence[Tensor], receive: Receive) -> None:
+    """Makes the trainable ones of a bucket's lent weights require grad, and sends their gradients to `receive`."""
+    # Like a parameter, a lent weight requires grad even if the mode it was lent in records nothing.
+    with torch.inference_mode(False), torch.enable_grad(), torch_private.without_torch_function():
+        trainable = [weight for weight in weights if _requires_grad(anchors[weight.lender.position])]
+        if trainable:
+            _Lend.apply(receive, trainable, *(anchors[weight.lender.position] for weight in trainable))
+
+
+def lender_behind(node: Any, output: int) -> Lender | None:
+    """If an autograd node's output is a lent weight, what all loans of that weight have in common."""
+    return node.lenders[output] if isinstance(node, _Lend._backward_cls) else None
 
 
 class Loan:
-    def __init__(
-        self,
-        views: Sequence[Tensor],
-        stamps: Sequence[Tensor],
-        anchors: Sequence[Tensor],
-        slots: Sequence[Slot],
-        receive: Receive,
-    ) -> None:
-        # Like a parameter, a lent weight requires grad even if the mode it was lent in records nothing.
-        with torch.inference_mode(False), torch.enable_grad(), torch_private.without_torch_function():
-            self.weights = list(map(torch_private.sharing_version, stamps, views))
-            if trainable := {at: self.weights[at] for at, anchor in enumerate(anchors) if _requires_grad(anchor)}:
-                tracked = _Lend.apply(receive, stamps, trainable, *(anchors[at] for at in trainable))
-                for at, weight in zip(trainable, tracked, strict=True):
-                    self.weights[at] = weight
-        self._slots, self._versions = slots, list(map(torch_private.version, self.weights))
-        for weight in self.weights:
-            weight.__class__ = _Lent
+    """One bucket's lent weights, from when they take their parameters' slots until they give them back."""
+
+    def __init__(self, lenders: Sequence[Lender], views: Sequence[Tensor], slots: Sequence[Slot]) -> None:
+        with torch.inference_mode(False):
+            self.weights = list(map(Lender.lend, lenders, views))
+        self._slots = slots
+        self._versions = lenders[0].versions
+        self._counts = self._versions.read()
         for holder, key, position, parameter in slots:
             if holder.get(key) is parameter:  # What `torch.func.functional_call` has put there stays.
                 holder[key] = self.weights[position]
@@ -116,13 +97,15 @@ class Loan:
                 holder[key] = parameter
         return [slot for slot in self._slots if slot.holder.get(slot.key) is not slot.parameter]
 
-    def written(self) -> list[int]:
-        """The positions of any weights that were changed in place during the loan."""
-        versions = map(torch_private.version, self.weights)
-        return [at for at, (now, then) in enumerate(zip(versions, self._versions, strict=True)) if now != then]
+    def writes(self) -> dict[int, int]:
+        """By position, how often each weight that was written during the loan was."""
+        counts = self._versions.read()
+        if counts == self._counts:
+            return {}
+        return {at: now - then for at, (now, then) in enumerate(zip(counts, self._counts, strict=True)) if now != then}
 
 
 def reclaim(slot: Slot) -> None:
     """Whoever took a slot during a loan may have put the lent weight back after its end."""
-    if isinstance(slot.holder.get(slot.key), _Lent):
+    if isinstance(slot.holder.get(slot.key), LentWeight):
         slot.holder[slot.key] = slot.parameter

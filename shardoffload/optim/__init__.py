@@ -1,6 +1,6 @@
 """The fast optimizer, loss scaling, and what stock optimizers need."""
 
-from shardoffload.optim import lbfgs, muon, room  # noqa: F401 (they install hooks)
+from shardoffload.optim import lbfgs, muon, room, same_step  # noqa: F401 (they install hooks)
 from shardoffload.optim.adamw import AdamW
 from shardoffload.optim.scaler import GradScaler
 

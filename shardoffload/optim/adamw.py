@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from shardoffload.errors import NonFiniteGradientError
+from shardoffload.interrupts import uninterruptible
 from shardoffload.optim.kernel import Hyperparameters, adamw_update
 from shardoffload.plan.costs import DISK_STRETCH
 from shardoffload.sharding import Shard, ShardedParameter
@@ -57,6 +58,11 @@ class AdamW(torch.optim.AdamW):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        self._update()
+        return loss
+
+    @uninterruptible
+    def _update(self) -> None:
         members: dict[Shard, dict[int, Hyperparameters]] = defaultdict(dict)
         plain = []
         for group in self.param_groups:
@@ -78,7 +84,6 @@ class AdamW(torch.optim.AdamW):
                 self._update_shard(shard, members[shard], its_states)
             for parameter, hyperparameters in plain:
                 self._update_plain(parameter, hyperparameters)
-        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in (parameter for group in self.param_groups for parameter in group["params"]):

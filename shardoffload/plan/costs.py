@@ -26,6 +26,7 @@ class Machine:
     host_memory: int  # this rank's share
     device_capacity: int | None = None
     shared_memory: bool = False  # whether the ranks of a shard group can map each other's memory
+    replicated: bool = False  # whether there are several shard groups
     peer_access: bool = True  # whether their GPUs have a direct link
     ranks_per_host: int = 1
     threads: int = 1
@@ -56,7 +57,8 @@ class BucketTiers:
 
     def in_place(self, bucket: BucketLayout, machine: Machine) -> bool:
         """Whether compute reads the weights where they rest."""
-        whole = bucket.shards == 1 or self.shared(machine)
+        # A forward may write its weights. Replicas that wrote their only copies differently could not undo it.
+        whole = (bucket.shards == 1 and not machine.replicated) or self.shared(machine)
         at_hand = self.params == ("device" if machine.accelerator else "cpu")
         as_computed = resting_dtype(bucket) == bucket.compute_dtype and not bucket.has_other_memory_formats
         return whole and at_hand and as_computed

@@ -152,17 +152,28 @@ def _memory_format(parameter: nn.Parameter) -> torch.memory_format:
 
 
 def _kept_wide(model: nn.Module, compute_dtype: torch.dtype | None) -> set[nn.Parameter]:
-    """Weights that must match fp32 running statistics, or that a transformers model keeps in fp32."""
+    """Weights that must match fp32 running statistics, or that the model declares to be fp32."""
     kept: set[nn.Parameter] = set()
     if compute_dtype not in (torch.float16, torch.bfloat16):
         return kept
-    declarations = ["_keep_in_fp32_modules_strict"] + ["_keep_in_fp32_modules"] * (compute_dtype == torch.float16)
     for module in model.modules():
         if getattr(module, "track_running_stats", False):
             kept.update(module.parameters(recurse=False))
-        for part in (part for key in declarations for part in getattr(type(module), key, None) or ()):
-            kept.update(each for name, each in module.named_parameters() if f".{part}." in f".{name}.")
+        if declared := _declared_fp32(module, compute_dtype):
+            kept.update(
+                each for name, each in module.named_parameters() if any(part in f".{name}." for part in declared)
+            )
     return kept
+
+
+def _declared_fp32(module: nn.Module, compute_dtype: torch.dtype | None) -> list[str]:
+    """Text that the names of such weights contain, by the rules of the library that the module is from."""
+    kind = type(module)  # A wrapper such as PEFT's passes its module's attributes through, but not its class's.
+    declared = list(getattr(kind, "_keep_in_fp32_modules", None) or ())
+    if not hasattr(kind, "_keep_in_fp32_modules_strict"):  # diffusers matches whole parts of a name, in any dtype.
+        return [f".{part}." for part in declared]
+    strict = list(kind._keep_in_fp32_modules_strict or ())  # transformers keeps only these in bf16.
+    return strict + declared if compute_dtype == torch.float16 else strict
 
 
 def _round_up(count: int, multiple: int) -> int:

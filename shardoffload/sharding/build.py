@@ -1,16 +1,20 @@
 """Plans a model's memory, allocates its shards, and fills them from rank 0."""
 
 import logging
+import mmap
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from shardoffload.comm import GlooMailboxes, Ranks, SharedMailboxes, map_shared
+from shardoffload.comm import GlooMailboxes, Ranks, SharedMailboxes, SharedRegion, map_shared
+from shardoffload.interrupts import hold_interrupts_back
 from shardoffload.memory import Device, Slab, Tiers
 from shardoffload.memory.host import HEADROOM, available_memory, keep_freed_memory, return_freed_memory, staying_on
 from shardoffload.memory.pages import in_whole_pages, pinned, tensor_over
@@ -80,6 +84,8 @@ def shard_model(
     hook_into_autograd(engine, device)
     readiness = Readiness(module, shards)
     engine.attach(module, readiness.check)
+    engine.guard_calls(module)
+    hold_interrupts_back()
     return_freed_memory()
     return Sharded(plan, tiers, shards, engine, readiness)
 
@@ -100,13 +106,15 @@ def _survey(module: nn.Module, placement: Placement, ranks: Ranks, device: Devic
     }
     least = ranks.meet("survey the machines", mine, lambda a, b: {key: min(a[key], b[key]) for key in a})
     can_share = shared_memory and ranks.shard_size > 1 and ranks.each_replica_is_on_one_host()
-    return Machine(device.accelerator, shared_memory=can_share, **least)
+    return Machine(device.accelerator, shared_memory=can_share, replicated=ranks.replicas > 1, **least)
 
 
 _MAILBOXES = -1  # the key of their region, among those of the buckets
 
 
-def _map_shared_regions(layout: Layout, plan: MemoryPlan, ranks: Ranks, device: Device) -> dict[int, Tensor] | None:
+def _map_shared_regions(
+    layout: Layout, plan: MemoryPlan, ranks: Ranks, device: Device
+) -> dict[int, SharedRegion] | None:
     wanted = {
         bucket.index: (bucket.size, resting_dtype(bucket))
         for bucket, placed in zip(layout.buckets, plan.tiers, strict=True)
@@ -117,17 +125,25 @@ def _map_shared_regions(layout: Layout, plan: MemoryPlan, ranks: Ranks, device: 
     if not wanted:
         return {}
     sizes = [in_whole_pages(numel * dtype.itemsize) for numel, dtype in wanted.values()]
-    if (pages := map_shared(ranks, sum(sizes))) is None:
+    mappings = map_shared(ranks, sum(sizes))
+    if mappings is None:
         return None
+    shared, private = mappings
     with together(ranks, "pin shared memory"):
-        parts = tensor_over(pages, sum(sizes), torch.uint8, pinned(pages, device.pin, sizes)).split(sizes)
-    regions = zip(wanted.items(), parts, strict=True)
-    return {key: part.view(dtype)[:numel].data for (key, (numel, dtype)), part in regions}
+        everything = tensor_over(shared, sum(sizes), torch.uint8, pinned(shared, device.pin, sizes))
+    regions = {}
+    for (key, (numel, dtype)), start, size in zip(wanted.items(), accumulate([0, *sizes]), sizes, strict=False):
+        regions[key] = SharedRegion(
+            values=everything[start : start + size].view(dtype)[:numel].data,
+            private=tensor_over(memoryview(private)[start:], numel, dtype, lambda: None),
+            drop_private_writes=partial(private.madvise, mmap.MADV_DONTNEED, start, size),
+        )
+    return regions
 
 
-def _on_host(layout: Layout, shared: Tensor | None, ranks: Ranks, tiers: Tiers) -> HostTransport:
+def _on_host(layout: Layout, shared: SharedRegion | None, ranks: Ranks, tiers: Tiers) -> HostTransport:
     box_bytes = mailbox_bytes(layout)
-    mailboxes = GlooMailboxes(ranks, box_bytes) if shared is None else SharedMailboxes(ranks, box_bytes, shared)
+    mailboxes = GlooMailboxes(ranks, box_bytes) if shared is None else SharedMailboxes(ranks, box_bytes, shared.values)
     tiers.charge(mailboxes, "cpu", "buffers", all_mailbox_bytes(layout))
     return HostTransport(ranks, mailboxes)
 
@@ -158,7 +174,7 @@ def _allocate_shards(
     layout: Layout,
     plan: MemoryPlan,
     placement: Placement,
-    shared: dict[int, Tensor],
+    shared: dict[int, SharedRegion],
     ranks: Ranks,
     device: Device,
     meter: Meter,
@@ -169,7 +185,7 @@ def _allocate_shards(
         backlog = Backlog(meter, device.near_cores)
         for bucket, placed in zip(layout.buckets, plan.tiers, strict=True):
             if bucket.index in shared:
-                resting = Slab(ranks.own_shard(shared[bucket.index]), "cpu")
+                resting = Slab(ranks.own_shard(shared[bucket.index].values), "cpu")
                 tiers.charge(resting, "cpu", "params", resting.open().nbytes)
             else:
                 resting = tiers.allocate(placed.params, "params", bucket.shard_size, resting_dtype(bucket), pin=True)

@@ -52,6 +52,7 @@ def _can_defer(module: nn.Module, parameter: ShardedParameter, input: Tensor) ->
     if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or not torch.is_grad_enabled():
         return False
     ordinary = type(input) is Tensor and input.layout == torch.strided and not input.is_nested
+    ordinary = ordinary and (not input.is_floating_point() or input.dtype == parameter.shard.layout.compute_dtype)
     if not (ordinary and parameter.requires_grad and parameter.engine.active) or torch_private.in_func_transform():
         return False
     # Forward may have swapped in another weight, whose gradient is not the parameter's.

@@ -1,6 +1,7 @@
 """The engine's source of weights and sink of gradients, when both are sharded over ranks."""
 
 from collections.abc import Sequence
+from enum import IntFlag, auto
 from functools import partial
 
 import torch
@@ -9,12 +10,24 @@ from torch import Tensor
 from shardoffload.buckets import GradBucket
 from shardoffload.comm import Ranks
 from shardoffload.comm.sequencer import Vote
+from shardoffload.errors import RankError
 from shardoffload.memory import Device, Event
 from shardoffload.meter import Meter
 from shardoffload.offload import Arrival
+from shardoffload.offload.versions import VersionCounters
 from shardoffload.plan import BucketLayout, Machine
+from shardoffload.sharding.pass_writes import PassWrites
 from shardoffload.sharding.shards.shard import Shard
 from shardoffload.sharding.transports import Transport
+
+
+class _Landing(IntFlag):
+    """What a rank will do with a reduced gradient. These are the lowest bits of its request's mask."""
+
+    OVERWRITES = auto()
+    ACCUMULATES = auto()
+    HAS_HOOKS = auto()
+    HAS_NO_HOOKS = auto()
 
 
 class Exchange:
@@ -36,6 +49,7 @@ class Exchange:
         # A CPU stops computing to wait for the slowest rank, so small gradients, such as adapters', go in batches.
         largest = max(shard.layout.size for shard in shards)
         self.worth_sending = 0 if device.accelerator else min(2**21, largest // 2)
+        self._writes = PassWrites(shards, ranks)
         self._received_gradients = False
         self._number = ranks.sequencer.register(self)
 
@@ -45,10 +59,14 @@ class Exchange:
         return bucket in self._in_place
 
     def edition(self, bucket: int) -> object:
-        return self._shards[bucket].weights.known_writes
+        return self._shards[bucket].weights.edition
 
-    def stamps(self, bucket: int) -> Sequence[Tensor]:
-        return self._shards[bucket].weights.stamps
+    def versions(self, bucket: int) -> VersionCounters:
+        return self._shards[bucket].weights.versions
+
+    def keep_write(self, bucket: int, position: int, values: Tensor, count: int) -> None:
+        self._shards[bucket].weights.note_writes(count)
+        self._writes.keep(bucket, position, values)
 
     def fetch(self, bucket: int) -> Arrival:
         if bucket in self._in_place:
@@ -65,7 +83,7 @@ class Exchange:
             arrived = self._transport.gather(shard, flat, vote)
         if shard.weights.shared is None:
             self._count_sent(shard)
-        return _arrival(layout, flat, arrived)
+        return Arrival(flat, arrived, partial(_views, layout, flat), partial(_arrange, layout, flat, self._writes))
 
     # The sink of gradients
 
@@ -75,8 +93,11 @@ class Exchange:
     def receive(self, bucket: int, gradients: GradBucket) -> dict[int, Tensor]:
         if "join()" in self._ranks.sequencer.phases:
             raise RuntimeError("join() is for uneven evaluation. Run backward outside it, equally often on all ranks.")
-        mask = sum(1 << position for position in gradients.positions)
-        self._reduce(self._shards[bucket], gradients, partial(self._request, "reduce", bucket, mask))
+        shard = self._shards[bucket]
+        if shard.gradient.live:
+            shard.gradient.assigned.require_let_go()
+        mask = sum(1 << position for position in gradients.positions) << len(_Landing) | _landing_of(shard)
+        self._reduce(shard, gradients, partial(self._request, "reduce", bucket, mask))
         return {}
 
     def make_room(self) -> None:
@@ -86,7 +107,9 @@ class Exchange:
         def used_by_any_rank() -> set[int]:
             """These members get a gradient. A rank that did not use one adds zeros."""
             mask = vote()
-            return {position for position in range(len(shard.splits)) if mask >> position & 1}
+            _require_same_landing(shard, mask)
+            members = mask >> len(_Landing)
+            return {position for position in range(len(shard.splits)) if members >> position & 1}
 
         self._received_gradients = True
         with torch.inference_mode(False), torch.no_grad(), self._meter.waiting("reduce"):
@@ -104,8 +127,27 @@ class Exchange:
     # The sequencer's participant
 
     def before_region(self) -> None:
+        lost = self._undo_unnoticed_writes()
         for shard in self._shards:
             shard.weights.publish()
+        if lost:
+            raise RuntimeError(
+                f"A weight beside '{lost[0].members[0].name}' was written through a tensor that was kept from an "
+                "earlier forward, which is only a copy. The weights are unchanged. Write to the parameter instead."
+            )
+
+    def _undo_unnoticed_writes(self) -> list[BucketLayout]:
+        """Returns the buckets that had any. A single rank that computes on its masters has nothing to undo."""
+        lost = []
+        for shard in self._shards:
+            weights = shard.weights
+            on_the_master = (
+                self.in_place(shard.layout.index) and weights.master is weights.resting and not weights.shared
+            )
+            if weights.take_unnoticed_writes() and not on_the_master:
+                weights.reset_copies(undo=True)
+                lost.append(shard.layout)
+        return lost
 
     def serve(self, action: str, bucket: int, vote: Vote) -> None:
         shard = self._shards[bucket]
@@ -119,24 +161,41 @@ class Exchange:
     def before_leaving(self) -> None:
         self._transport.finish_gathers()
 
+    def has_writes(self) -> bool:
+        return bool(self._writes)
+
+    def settle_writes(self) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            self._writes.settle()
+
     def after_region(self, failed: bool) -> None:
         self._transport.finish_reductions()
-        for shard in self._shards if failed else ():
-            shard.weights.count_stray_writes()  # The failure has reported them.
+        self._writes.forget(failed)
+        if failed:
+            self._undo_unnoticed_writes()
         if self._received_gradients:
             self._received_gradients = False
             for shard in reversed(self._shards):
                 shard.finish_backward(failed)
 
 
+def _landing_of(shard: Shard) -> _Landing:
+    adding = _Landing.ACCUMULATES if shard.gradient.live else _Landing.OVERWRITES
+    return adding | (_Landing.HAS_HOOKS if shard.has_hooks else _Landing.HAS_NO_HOOKS)
+
+
+def _require_same_landing(shard: Shard, mask: int) -> None:
+    """Each rank treats only its own range, so the result would be a patchwork. All ranks see the same mask."""
+    name = shard.layout.members[0].name
+    if mask & _Landing.OVERWRITES and mask & _Landing.ACCUMULATES:
+        raise RankError(f"Only some ranks have cleared the gradient of '{name}'. Call zero_grad() on every rank.")
+    if mask & _Landing.HAS_HOOKS and mask & _Landing.HAS_NO_HOOKS:
+        raise RankError(f"Only some ranks have a gradient hook on '{name}' or beside it. Register it on every rank.")
+
+
 def _where_they_rest(shard: Shard) -> Arrival:
-    whole = shard.weights.resting.open() if shard.weights.shared is None else shard.weights.shared
-    return _arrival(shard.layout, whole, Event())
-
-
-def _arrival(layout: BucketLayout, flat: Tensor, arrived: Event) -> Arrival:
-    arrange = partial(_restore_memory_formats, layout, flat) if layout.has_other_memory_formats else None
-    return Arrival(flat, arrived, partial(_views, layout, flat), arrange)
+    whole = shard.weights.shared.private if shard.weights.shared else shard.weights.resting.open()
+    return Arrival(whole, Event(), partial(_views, shard.layout, whole))
 
 
 def _views(layout: BucketLayout, flat: Tensor) -> list[Tensor]:
@@ -144,9 +203,11 @@ def _views(layout: BucketLayout, flat: Tensor) -> list[Tensor]:
     return [flat.as_strided(member.shape, member.strides, start + member.offset) for member in layout.members]
 
 
-@torch.inference_mode(False)
-def _restore_memory_formats(layout: BucketLayout, flat: Tensor) -> None:
-    """Shards hold every weight in contiguous order, so one in `channels_last` is rearranged where it has arrived."""
-    for member, view in zip(layout.members, _views(layout, flat), strict=True):
-        if not view.is_contiguous():
-            view.copy_(flat[member.span.start : member.span.stop].view(member.shape).clone())
+def _arrange(layout: BucketLayout, flat: Tensor, writes: PassWrites) -> None:
+    """Finishes a bucket that has arrived. Shards hold each weight in contiguous order, even one in `channels_last`."""
+    writes.apply_to(layout.index, flat)
+    if layout.has_other_memory_formats:
+        with torch.inference_mode(False):
+            for member, view in zip(layout.members, _views(layout, flat), strict=True):
+                if not view.is_contiguous():
+                    view.copy_(flat[member.span.start : member.span.stop].view(member.shape).clone())

@@ -1,7 +1,7 @@
 """The module that users hold."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
@@ -23,15 +23,18 @@ from shardoffload.sharding.agreement import require_same, require_shardable, tog
 from shardoffload.sharding.build import shard_model
 from shardoffload.sharding.copies import copies_on_first_rank, gathering_batches
 from shardoffload.sharding.foreign import refuse_foreign_trainers
+from shardoffload.sharding.inputs import moved_to
+from shardoffload.sharding.mixed_dtypes import MixedDtypes
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.shards.clipping import clip
 from shardoffload.sharding.summon import summoned
 from shardoffload.sharding.tensors.tensor import ShardedTensor
+from shardoffload.sharding.transparent import TransparentWrapper
 
 _COMPUTE_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class ShardedModule(nn.Module):
+class ShardedModule(TransparentWrapper):
     """Shards `module` in place. `ShardedOffloadModel` documents the keywords."""
 
     def __init__(
@@ -74,8 +77,8 @@ class ShardedModule(nn.Module):
         self._meter = Meter()
         with torch.inference_mode(False):
             self._sharded = shard_model(module, self.layout, placement, ranks, self._device, shared_memory, self._meter)
+        self._mixed_dtypes = MixedDtypes(module, compute_dtype)
         self.module = module
-        self.training = module.training
 
     @property
     def device(self) -> torch.device:
@@ -92,33 +95,30 @@ class ShardedModule(nn.Module):
         return self._call(self.module, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name == "module" or name.startswith("__"):
-                raise
         refuse_foreign_trainers(name)
-        attribute = getattr(self.module, name)
+        attribute = super().__getattr__(name)
         return wraps(attribute)(partial(self._call, attribute)) if inspect.ismethod(attribute) else attribute
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """What is read from the module is written to it too, or its forward would go on with the old value."""
-        ours = name == "module" or name in vars(self) or hasattr(type(self), name)
-        if not ours and hasattr(getattr(self, "module", None), name):
-            setattr(self.module, name, value)
-        else:
-            super().__setattr__(name, value)
-
     def _call(self, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        """A method such as `generate` is one region, however often each rank calls the model in it."""
-        args, kwargs = map_tensors(self._as_input, (args, kwargs))
+        """A method such as `generate` is one region, however often each rank calls the model in it.
+
+        One that is given no tensor, such as `merge_adapter`, works on the masters unless it calls the model.
+        """
+        sequencer = self.ranks.sequencer
+        outermost = not sequencer.phases
+        inputs = tensors_in((args, kwargs))
         outputs: list[Any] = []
-        sequencer, outermost = self.ranks.sequencer, not self.ranks.sequencer.phases
-        with self._sharded.engine.calling(outputs):
+        with (
+            moved_to(self.device, (args, kwargs)) as (args, kwargs),
+            self._sharded.engine.calling(outputs, is_forward=bool(inputs)),
+            self._mixed_dtypes.allowed_for(inputs),
+        ):
             outputs.append(function(*args, **kwargs))
-            if ends_a_region := outermost and bool(sequencer.phases):
-                sequencer.differentiable = ours = any(each.requires_grad for each in tensors_in(outputs))
-        left_out = ends_a_region and sequencer.differentiable and not ours
+            ends_a_region = outermost and bool(sequencer.phases)
+            if ends_a_region:
+                differentiable_here = any(each.requires_grad for each in tensors_in(outputs))
+                sequencer.differentiable = differentiable_here
+        left_out = ends_a_region and sequencer.differentiable and not differentiable_here
         return map_tensors(self._joining_backward, outputs[0]) if left_out else outputs[0]
 
     def _joining_backward(self, output: Tensor) -> Tensor:
@@ -126,9 +126,6 @@ class ShardedModule(nn.Module):
         zero = torch.zeros((), requires_grad=True)
         zero.register_hook(lambda _: self._sharded.engine.notice_backward())
         return output + zero.to(output) if output.is_floating_point() else output
-
-    def _as_input(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.compute_dtype if tensor.is_floating_point() else None)
 
     # Training
 
@@ -183,22 +180,7 @@ class ShardedModule(nn.Module):
         """The bytes of `step_summary` that the plan expects of one forward and backward."""
         return dict(self._sharded.plan.traffic)
 
-    # The wrapper stays out of names
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        return self.module.named_parameters(*args, **kwargs)
-
-    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-        return self.module.named_buffers(*args, **kwargs)
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Sharded tensors, fit for another wrapped model's `load_state_dict` but not for a file."""
-        if kwargs.get("prefix"):  # A module around this one loads by path, wrapper included.
-            return super().state_dict(*args, **kwargs)
-        return self.module.state_dict(*args, **kwargs)
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(*args, **kwargs)
+    # What a sharded model refuses
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to`, `cuda` and `half` end up here. They may only confirm what was chosen at wrapping."""

@@ -14,6 +14,7 @@ from shardoffload.offload import Engine
 from shardoffload.sharding.shards.shard import Shard
 from shardoffload.sharding.strays import deposit_accumulated
 from shardoffload.sharding.tensors.piece import Piece
+from shardoffload.sharding.tensors.sameness import require_same_tensors
 from shardoffload.sharding.tensors.tensor import ShardedTensor
 from shardoffload.sharding.weight import ShardedWeight
 
@@ -50,9 +51,9 @@ class ShardedParameter(ShardedWeight, nn.Parameter):
     def parameter(self) -> "ShardedParameter":
         return self
 
-    def borrow(self) -> Tensor:
+    def borrow(self, keep_others: bool = False) -> Tensor:
         """The whole weight on the device, as the pass that is under way computes with it."""
-        return self.engine.borrow(self.shard.layout.index, self.position)
+        return self.engine.borrow(self.shard.layout.index, self.position, keep_others)
 
     @cached_property
     def as_lent(self) -> Tensor:
@@ -77,6 +78,7 @@ class ShardedParameter(ShardedWeight, nn.Parameter):
             if trainable and not self._catches_stray_gradients:
                 Tensor.register_post_accumulate_grad_hook(self, deposit_accumulated)
                 self._catches_stray_gradients = True
+        self.engine.follow_requires_grad(self.shard.layout.index, self.position)
 
     def requires_grad_(self, requires_grad: bool = True) -> "ShardedParameter":
         self.requires_grad = requires_grad
@@ -92,15 +94,21 @@ class ShardedParameter(ShardedWeight, nn.Parameter):
             return
         if gradient is not None and gradient.shape != self.shape:
             raise RuntimeError(f"A gradient of shape {tuple(gradient.shape)} does not fit {self!r}.")
+        split = self.piece.split
+        if gradient is not None and not isinstance(gradient, ShardedTensor):  # Before the old one is dropped.
+            require_same_tensors(Piece(split, self.shard.gradient), [gradient])
         self.shard.gradient.drop(self.position)
         if gradient is not None:
             with torch_private.without_torch_function():
                 self._become_trainable()
             self.shard.gradient.replace(self.position, gradient.detach())
+            self.shard.gradient.note_assigned(split, gradient)
 
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    _grad = grad  # type: ignore[assignment]  # torch's older name for it
 
     def register_hook(self, hook: Callable) -> RemovableHandle:
         """The hook sees the mean gradient of each backward, sharded, when that backward ends."""
@@ -115,14 +123,6 @@ class ShardedParameter(ShardedWeight, nn.Parameter):
             "one and call second.load_state_dict(first.state_dict())."
         )
 
-    def _replace_values(self, values: Tensor) -> None:
-        if self.summoned is None and not self.engine.active:
-            # After `kept = p.data; p.data = other`, a plain parameter's `kept` still has the old values.
-            replaced, self.piece = weakref.ref(self.piece), Piece(self.piece.split, self.piece.home)
-            if piece := replaced():
-                piece.move_out()
-        super()._replace_values(values)
-
     def _become_trainable(self) -> None:
         """Unfreezing gives the whole bucket a master, whose dtype its parameters then report."""
         weights = self.shard.weights
@@ -131,7 +131,7 @@ class ShardedParameter(ShardedWeight, nn.Parameter):
             for each in self.shard.parameters:
                 if isinstance(each, ShardedParameter):
                     wider = ShardedTensor.over(each.piece, weights.master.dtype)
-                    Tensor.data.__set__(each, wider)  # type: ignore[attr-defined]
+                    torch_private.set_data(each, wider)
 
 
 def _add_hook(hooks: Any, hook: Callable) -> RemovableHandle:

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from xxhash import xxh3_128_intdigest
 
 from shardoffload import torch_private
-from shardoffload.buckets import as_bytes
+from shardoffload.buckets import digest
 from shardoffload.sharding.copies import copies_on_every_rank, gathering_batches, shape_of
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.tensors.batches import broadcast_batch
@@ -42,7 +41,8 @@ def summoned(module: nn.Module) -> Iterator[None]:
         for batch in gathering_batches(at_first):
             for parameter, values in zip(batch, copies_on_every_rank(batch), strict=True):
                 stand_ins[parameter] = nn.Parameter(values, at_first[parameter][1])
-    digests = {each: _digest(stand_in) for each, stand_in in stand_ins.items() if each.shard.ranks.rank == 0}
+    # A write through `.data` or NumPy leaves no other trace, and a second copy to compare with may not fit.
+    digests = {each: digest(stand_in) for each, stand_in in stand_ins.items() if each.shard.ranks.rank == 0}
     try:
         for parameters, key, parameter in slots:
             parameters[key] = parameter.summoned = stand_ins[parameter]
@@ -66,12 +66,7 @@ def summoned(module: nn.Module) -> Iterator[None]:
 
 
 def _writes_to(parameter: ShardedParameter) -> int:
-    return torch_private.version(parameter.shard.weights.stamps[parameter.position])
-
-
-def _digest(values: Tensor) -> int:
-    """A write through `.data` or NumPy leaves no other trace, and a second copy to compare with may not fit."""
-    return xxh3_128_intdigest(as_bytes(values.detach()).numpy().data)
+    return torch_private.version(parameter.shard.weights.versions.of_weights[parameter.position])
 
 
 def _write_back(stand_ins: dict[ShardedParameter, nn.Parameter], digests: dict[ShardedParameter, int]) -> None:
@@ -88,7 +83,7 @@ def _write_back(stand_ins: dict[ShardedParameter, nn.Parameter], digests: dict[S
 
     def is_new(parameter: ShardedParameter) -> bool:
         unfilled = parameter.position in parameter.shard.weights.unfilled
-        return unfilled or _digest(values(parameter)) != digests[parameter]
+        return unfilled or digest(values(parameter)) != digests[parameter]
 
     changed = ranks.meet("keep edited weights", [is_new(each) for each in digests])  # Rank 0's list.
     for batch in gathering_batches(compress(stand_ins, changed)):

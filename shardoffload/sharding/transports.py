@@ -46,7 +46,7 @@ class HostTransport(Transport):
 
     def gather(self, shard: Shard, flat: Tensor, vote: Vote) -> Event:
         if shard.weights.shared is not None:
-            flat.copy_(shard.weights.shared)
+            flat.copy_(shard.weights.shared.values)
             return Event()
         self._ranks.own_shard(flat).copy_(shard.weights.resting.read())
         vote()
@@ -85,7 +85,7 @@ class DeviceTransport(Transport):
             if weights.shared is not None:
                 vote()  # The other ranks' ranges are read too, and each rank votes only after its update.
                 self._reading_others = True
-                self._upload(shard, weights.shared, flat)
+                self._upload(shard, weights.shared.values, flat)
             else:
                 self._upload(shard, weights.resting.read(), self._ranks.own_shard(flat))
                 vote()

@@ -76,14 +76,42 @@ class ShardedWeight(ShardedTensor):
                 raise RuntimeError(NO_AUTOGRAD_GRAD)
             if name in _LAYERS and "out" not in kwargs and _meet_activations(operands):
                 return _call_with_lent_weights(function, args, kwargs)
-            args, kwargs = map_tensors(_stand_in, (args, kwargs))
+            # Borrowing a second operand must not end the first one's loan, or a write to that would go unnoticed.
+            first = next(filter(_is_parameter, operands), None)
+            args, kwargs = map_tensors(lambda each: _stand_in(each, keep_others=each is not first), (args, kwargs))
             return _call_with_masters(function, args, kwargs)
+
+    # These never reach `__torch_function__`, or must not be taken for plain writes.
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        stand_in = self._stand_in()
+        return self.detach() if stand_in is self else stand_in.data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        stand_in = self._stand_in()
+        if values is self:  # `module.to()` assigns even when it has nothing to change.
+            return
+        if stand_in is self:
+            ShardedTensor.data.__set__(self, values)  # type: ignore[attr-defined]
+        else:
+            stand_in.data = values
+
+    def set_(self, source: Any, *geometry: Any) -> "ShardedWeight":  # type: ignore[override]
+        if geometry or not isinstance(source, Tensor):
+            self._refuse()
+        self.data = source
+        return self
 
     def data_ptr(self) -> int:  # type: ignore[override]
         """Kernels such as Triton's take a weight by its address, which it has only inside a pass."""
-        with torch_private.without_torch_function():
-            stand_in = _stand_in(self)
+        stand_in = self._stand_in()
         return super().data_ptr() if stand_in is self else stand_in.data_ptr()
+
+    def _stand_in(self) -> Tensor:
+        with torch_private.without_torch_function():
+            return _stand_in(self)
 
 
 def call_with_plain_weights(function: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -138,12 +166,12 @@ def _form_of(tensor: Any) -> Tensor:
     return tensor.as_lent if tensor.engine.active else tensor
 
 
-def _stand_in(tensor: Any) -> Tensor:
+def _stand_in(tensor: Any, keep_others: bool = False) -> Tensor:
     if not _is_parameter(tensor):
         return tensor
     if tensor.summoned is not None:
         return tensor.summoned
-    return tensor.borrow() if tensor.engine.active else tensor
+    return tensor.borrow(keep_others) if tensor.engine.active else tensor
 
 
 def _meet_activations(operands: list[Tensor]) -> bool:

@@ -18,7 +18,7 @@ def gradient_norm(shards: Sequence[Shard], order: float, purpose: str) -> float:
 def clip(shards: Sequence[Shard], max_norm: float, order: float) -> float:
     if order <= 0 or max_norm < 0:
         raise ValueError(f"Clipping needs max_norm >= 0 and norm_type > 0, not {max_norm} and {order}.")
-    norm = gradient_norm(shards, order, "clip gradients")
+    norm = gradient_norm(shards, order, f"clip gradients to {max_norm:.6g} in the {order:g}-norm")
     factor = max_norm / (norm + 1e-6)  # as in torch.nn.utils.clip_grad_norm_
     if factor < 1 or math.isnan(norm):
         for shard in shards:

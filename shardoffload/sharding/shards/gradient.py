@@ -7,8 +7,10 @@ from concurrent.futures import Future
 import torch
 from torch import Tensor
 
+from shardoffload.interrupts import uninterruptible
 from shardoffload.memory import Device, Event, Slab, Stream
 from shardoffload.plan import Tier
+from shardoffload.sharding.shards.assigned import AssignedTensors
 from shardoffload.sharding.shards.backlog import Backlog
 from shardoffload.sharding.shards.weights import WeightShard
 from shardoffload.sharding.tensors.norms import local_norm_part, sum_of_powers
@@ -22,15 +24,18 @@ class GradientShard(Home):
     Clearing touches none either: it marks a range as left over, and the next backward overwrites it.
     """
 
+    holds = "the gradient of"
+
     def __init__(self, splits: list[Split], tier: Tier, weights: WeightShard, backlog: Backlog) -> None:
         self.tier = tier
         self.scale = 1.0
+        self.assigned = AssignedTensors("grad")
         self.present: set[int] = set()  # positions whose `.grad` is not None
         self.busy: Future | None = None  # a host job that writes or reads the slab
         self._splits, self._weights, self._backlog = splits, weights, backlog
         self._layout, self._ranks, self._tiers = splits[0].bucket, splits[0].ranks, splits[0].tiers
         self._slab: Slab | None = None
-        self._live: set[int] = set()  # those of `present` that have not been zeroed
+        self.live: set[int] = set()  # those of `present` that have not been zeroed
         self._left_over: set[int] = set()
         self._landed: Event | None = None
         self._squares: Tensor | None = None
@@ -43,7 +48,7 @@ class GradientShard(Home):
         """Allocates what a gradient of this dtype needs to land, and changes no value."""
         if not self._slab:
             self._slab = self._allocate(dtype)
-        elif self._live:
+        elif self.live:
             self._wait()
             self._make_writable()
 
@@ -87,20 +92,20 @@ class GradientShard(Home):
 
     def spoil(self) -> None:
         """Backward raised, so what is here is only part of a gradient."""
-        self._half_finished = bool(self._live)
+        self._half_finished = bool(self.live)
 
     def _begin_landing(self, used: set[int]) -> bool:
         """Readies the slab, and says whether it holds something to add to."""
         assert self._slab
         self._wait()
-        accumulate = bool(self._live)
+        accumulate = bool(self.live)
         if accumulate:
             self._make_writable()
         else:
             self._slab.discard()
         self._left_over.clear()
         self.present |= used
-        self._live |= used
+        self.live |= used
         self.scale, self._squares, self._replicas_differ = 1.0, None, self._ranks.replicas > 1
         return accumulate
 
@@ -110,10 +115,12 @@ class GradientShard(Home):
         """The whole shard, before `scale`, perhaps in 16 bits. Members without a gradient are zero."""
         return self.slab().open()
 
+    @uninterruptible
     def slab(self) -> Slab:
         """Where `values` rest, once they are complete."""
         if self._half_finished:
             raise RuntimeError("The last backward raised before it finished. Call zero_grad() before going on.")
+        self.assigned.require_unedited()
         self._wait()
         self._zero_left_overs()
         if self._replicas_differ:  # Done as late as this, it is done once for all micro-batches.
@@ -149,6 +156,7 @@ class GradientShard(Home):
             handed_out = weakref.ref(self._tensors.pop(position).piece)
             if (piece := handed_out()) and not self._half_finished:
                 piece.move_out()
+        self.assigned.note(self._splits[position], None)
         self.present.discard(position)
         self._clear(position)
 
@@ -171,18 +179,21 @@ class GradientShard(Home):
         self.values()
         self._make_writable()
         assign(self._open()[split.in_shard], values)
-        self._live.add(split.position)
+        self.live.add(split.position)
         self._squares = None
+
+    def note_assigned(self, split: Split, values: Tensor) -> None:
+        self.assigned.note(split, values)
 
     def _new_tensor(self, position: int) -> ShardedTensor:
         return ShardedTensor.over(Piece(self._splits[position], self), self._weights.master.dtype)
 
     def _clear(self, position: int) -> None:
-        if position in self._live:
-            self._live.remove(position)
+        if position in self.live:
+            self.live.remove(position)
             self._left_over.add(position)
             self._squares = None
-        if not self._live:
+        if not self.live:
             self.scale, self._replicas_differ, self._half_finished = 1.0, False, False
 
     def _make_writable(self) -> None:

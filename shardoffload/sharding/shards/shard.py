@@ -39,9 +39,13 @@ class Shard:
         self._unseen: GradientShard | None = None
         self._updates_in_background = beside_accelerator and placed.off_device
 
+    @property
+    def has_hooks(self) -> bool:
+        return any(self.gradient_hooks) or any(self.accumulated_hooks)
+
     def landing_place(self) -> GradientShard:
         """Where backward should put the reduced gradient."""
-        if not (any(self.gradient_hooks) or any(self.accumulated_hooks)):
+        if not self.has_hooks:
             return self.gradient
         self._unseen = self._unseen or GradientShard(self.splits, self.placed.grads, self.weights, self.backlog)
         return self._unseen

@@ -1,5 +1,7 @@
 """One rank's shard of one bucket's optimizer state."""
 
+import weakref
+
 from torch import Tensor
 
 from shardoffload.sharding.shards.shard import Shard
@@ -12,7 +14,7 @@ class StateShard(Home):
 
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
-        self._used: set[int] = set()  # positions that may no longer be zero
+        self._handed_out: dict[int, weakref.ref[Piece]] = {}  # These positions may no longer be zero.
         self.slab = shard.tiers.allocate(
             shard.placed.optimizer, "optimizer", shard.layout.shard_size, shard.weights.master.dtype
         )
@@ -23,12 +25,16 @@ class StateShard(Home):
         split = self._shard.splits[position]
         if isinstance(values, ShardedTensor) and values.piece.home is self and values.piece.split is split:
             return values
+        used_before = self._handed_out.get(position)
+        earlier = used_before and used_before()
+        if earlier and earlier.home is self:  # Someone has kept the old state, as `state_dict()` does.
+            earlier.move_out()
         tensor = ShardedTensor.over(Piece(split, self), self.slab.dtype)
+        self._handed_out[position] = weakref.ref(tensor.piece)
         if values is not None:
             tensor.copy_(values)
-        elif position in self._used:
+        elif used_before:
             tensor.zero_()
-        self._used.add(position)
         return tensor
 
     def load(self, split: Split, writing: bool) -> Tensor:

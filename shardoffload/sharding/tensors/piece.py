@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from torch import Tensor
 
 from shardoffload.comm import Ranks
+from shardoffload.interrupts import uninterruptible
 from shardoffload.memory import Tiers
 from shardoffload.offload import Engine
 from shardoffload.plan import BucketLayout, Tier
@@ -58,7 +59,7 @@ class Home(ABC):
     """Holds pieces. What `load` returns may be a copy, so whoever writes to it must `store` it."""
 
     tier: Tier
-    holds_weights = False
+    holds: str | None = None  # how messages name its pieces, if all ranks must write them alike
 
     @abstractmethod
     def load(self, split: Split, writing: bool) -> Tensor: ...
@@ -66,6 +67,9 @@ class Home(ABC):
     @abstractmethod
     def store(self, split: Split, values: Tensor | None) -> None:
         """`None` stands for zeros."""
+
+    def note_assigned(self, split: Split, values: Tensor) -> None:  # noqa: B027 (only weights and gradients care)
+        """Hears that the piece was just given these values by an assignment to `.data`."""
 
 
 def assign(destination: Tensor, values: Tensor | None) -> None:
@@ -115,6 +119,7 @@ class Piece:
         return gather([self.split], [self.load()])[0]
 
 
+@uninterruptible
 def gather(splits: list[Split], pieces: list[Tensor], everywhere: bool = True) -> list[Tensor]:
     """Flat copies of a batch of one model's tensors. Unless `everywhere`, only rank 0 gets any."""
     ranks = splits[0].ranks

@@ -14,6 +14,7 @@ It reports the compute device, wherever its piece rests, as the tensors of a pla
 autograd expects its gradients there, and whole results go there. Elementwise work stays where the piece is.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NoReturn
@@ -25,6 +26,7 @@ from shardoffload import torch_private
 from shardoffload.offload import map_tensors, tensors_in
 from shardoffload.sharding.tensors.norms import global_norm, local_norm_part
 from shardoffload.sharding.tensors.piece import Piece, Private
+from shardoffload.sharding.tensors.sameness import note_write, require_same_tensors
 
 aten = torch.ops.aten
 
@@ -45,6 +47,7 @@ class ShardedTensor(Tensor):
     def __new__(cls: Any, piece: Piece, like: Tensor, device: torch.device) -> Any:  # type: ignore[misc]
         """`like` gives the dtype, and the shape and strides within the whole flat tensor."""
         tensor = torch_private.make_wrapper(cls, like, device)
+        torch_private.forbid_raw_access(tensor)
         tensor.piece = piece
         return tensor
 
@@ -89,7 +92,16 @@ class ShardedTensor(Tensor):
             self._replace_values(values)
 
     def _replace_values(self, values: Tensor) -> None:
+        """After `kept = p.data; p.data = other`, a plain tensor's `kept` still has the old values."""
+        if isinstance(values, ShardedTensor) and values.piece is self.piece and values.stride() == self.stride():
+            return  # This is how `p.data += other` ends.
+        require_same_tensors(self.piece, _plain_tensors([values]))
+        replaced = weakref.ref(self.piece)
+        self.piece = Piece(self.piece.split, self.piece.home)
+        if piece := replaced():
+            piece.move_out()
         self.detach().copy_(values.detach())
+        self.piece.home.note_assigned(self.piece.split, values)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         split = self.piece.split  # Printing reads no values, so one rank may do it at any time.
@@ -110,13 +122,13 @@ class ShardedTensor(Tensor):
     def __deepcopy__(self, memo: dict) -> Tensor:
         return self.detach().clone()
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(
             f"'{self.piece.split.name}' is sharded, and a shard cannot stand for it in a file or in memory. On "
             "every rank, call model.export(), model.full_state_dict(), save_checkpoint() or summon_full_params()."
         )
 
-    __reduce_ex__ = data_ptr = untyped_storage = share_memory_ = _refuse
+    __reduce_ex__ = __dlpack__ = data_ptr = untyped_storage = share_memory_ = _refuse
 
     @classmethod
     @torch_private.never_compile
@@ -203,9 +215,12 @@ def _elementwise(operation: Any, args: Any, kwargs: dict) -> Any:
     if not (lined_up and stays_sharded):
         return _on_whole_tensors(operation, args, kwargs)
     if name in ("zero_", "_foreach_zero_"):
-        _store(first.piece, None)
+        first.piece.store(None)
+        note_write(first.piece, [])
         return args[0] if name == "zero_" else None
 
+    if written:
+        require_same_tensors(written[0].piece, _plain_tensors(operands))
     pieces = {id(each): each.piece.load(writing=True) for each in written}
     leader = written[0] if written else first  # The work is done where this one's piece is.
     if not written:
@@ -230,16 +245,15 @@ def _elementwise(operation: Any, args: Any, kwargs: dict) -> Any:
         kwargs = kwargs | {"device": place}
     result = operation(*map_tensors(local, args), **map_tensors(local, kwargs))
     for each in written:
-        _store(each.piece, pieces[id(each)])
+        each.piece.store(pieces[id(each)])
+        note_write(each.piece, [*args, *kwargs.values()])
     if written:
         return map_tensors(lambda _: written[0], result)
     return map_tensors(lambda values: _adopt(values, first, reported, lasting=name in _ALLOCATING), result)
 
 
-def _store(piece: Piece, values: Tensor | None) -> None:
-    piece.store(values)
-    if piece.home.holds_weights:  # It changes in part unless every rank does this. See Note [Ballots].
-        piece.split.ranks.sequencer.writes[piece.split.name] += 1
+def _plain_tensors(operands: list[Tensor]) -> list[Tensor]:
+    return [each for each in operands if each.ndim and not isinstance(each, ShardedTensor)]
 
 
 def _adopt(values: Tensor, like: ShardedTensor, device: torch.device, lasting: bool) -> ShardedTensor:
@@ -290,7 +304,8 @@ def _unscale(operation: Any, args: Any, kwargs: dict) -> None:
 
 def _on_whole_tensors(operation: Any, args: Any, kwargs: dict) -> Any:
     written = _written(operation, args, kwargs)
-    place = _where_to_compute(tensors_in((args, kwargs)), written, kwargs)
+    operands = tensors_in((args, kwargs))
+    place = _where_to_compute(operands, written, kwargs)
     flats: dict[Piece, Tensor] = {}
 
     def whole(operand: Tensor) -> Tensor:
@@ -300,11 +315,20 @@ def _on_whole_tensors(operation: Any, args: Any, kwargs: dict) -> Any:
             flats[operand.piece] = operand.piece.gather().to(place)
         return operand._cut_from(flats[operand.piece])
 
+    changed = [each.piece for each in written if isinstance(each, ShardedTensor)]
+    if changed:
+        require_same_tensors(changed[0], _plain_tensors(operands))
     result = operation(*map_tensors(whole, args), **map_tensors(whole, kwargs))
-    for piece in (each.piece for each in written if isinstance(each, ShardedTensor)):
-        if torch.Tag.nondeterministic_seeded in operation.tags:  # Ranks may be seeded differently.
-            piece.split.ranks.broadcast_from_first(flats[piece])
+    if torch.Tag.nondeterministic_seeded in operation.tags:  # Ranks may be seeded differently.
+        drawn = [flats[piece] for piece in changed]
+        if operation.overloadpacket.__name__.endswith("_like"):
+            result = result.contiguous()
+            drawn = [result]
+        for values in drawn:
+            next(iter(flats)).split.ranks.broadcast_from_first(values)
+    for piece in changed:
         piece.store(flats[piece][piece.split.span.start : piece.split.span.stop])
+        note_write(piece, [*args, *kwargs.values()])
     return written[0] if written and isinstance(result, Tensor) else result
 
 

@@ -1,0 +1,61 @@
+"""Holds Ctrl-C back while the library is in the middle of something, so that the program can still save.
+
+An interrupt between a vote and its collective would end the job, and one in an update would leave it half done.
+Nothing is paid for this until a signal comes: the handler looks at the stack, and tries again shortly.
+"""
+
+import _thread
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import TypeVar
+
+LONGEST_DELAY_SECONDS = 5.0  # A rank that is stuck can still be interrupted.
+_RETRY_SECONDS = 0.002
+
+Function = TypeVar("Function", bound=Callable)
+
+_uninterruptible: set[CodeType] = set()
+_held_since: float | None = None
+_retry: threading.Timer | None = None
+
+
+def uninterruptible(function: Function) -> Function:
+    """Marks a function that Ctrl-C must not cut short."""
+    _uninterruptible.add(function.__code__)
+    return function
+
+
+def hold_interrupts_back() -> None:
+    """Replaces Python's own handler of SIGINT. A program's handler stays."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if is_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _handle)
+
+
+def raise_held_interrupt() -> None:
+    """For a safe point that is about to raise something else, which the interrupt on another rank may have caused."""
+    global _held_since
+    if _retry and _held_since is not None and threading.current_thread() is threading.main_thread():
+        _retry.cancel()
+        _held_since = None
+        raise KeyboardInterrupt
+
+
+def _handle(_: int, frame: FrameType | None) -> None:
+    global _held_since, _retry
+    now = time.monotonic()
+    since = now if _held_since is None else _held_since
+    if _retry:
+        _retry.cancel()
+    busy = any(each.f_code in _uninterruptible for each, _ in traceback.walk_stack(frame))
+    if not busy or now - since > LONGEST_DELAY_SECONDS:
+        _held_since = None
+        raise KeyboardInterrupt
+    _held_since = since
+    _retry = threading.Timer(_RETRY_SECONDS, _thread.interrupt_main)
+    _retry.daemon = True
+    _retry.start()

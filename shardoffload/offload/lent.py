@@ -1,0 +1,133 @@
+"""The plain tensor that stands in for a parameter during a pass, and how it keeps acting as that parameter."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from shardoffload import torch_private
+from shardoffload.offload.versions import VersionCounters
+
+_TENSORS_REQUIRES_GRAD: Any = Tensor.requires_grad
+
+
+class Lender:
+    """Makes one parameter's lent weights, and knows those that are still alive. A model may keep one for good."""
+
+    def __init__(
+        self, name: str, parameter: Tensor, position: int, versions: VersionCounters, track: Callable[[Any], None]
+    ) -> None:
+        self.name = name
+        self.parameter = parameter
+        self.position = position
+        self.versions = versions
+        self._track = track  # It connects a lent weight to autograd.
+        self._lent: list[weakref.ref[LentWeight]] = []
+        self.aliases: list[weakref.ref[Tensor]] = []  # what `.data` and `detach()` have given out
+
+    def lend(self, values: Tensor) -> "LentWeight":
+        weight = torch_private.parameter_sharing_version(LentWeight, self.versions.of_weights[self.position], values)
+        weight.__dict__ = self.parameter.__dict__
+        weight.lender = self
+        self._lent = _alive_and(self._lent, weight)
+        return weight
+
+    def follow_requires_grad(self) -> None:
+        """Freezes or unfreezes the lent weights, as the parameter has been."""
+        trainable = self.parameter.requires_grad
+        for weight in (each() for each in self._lent):
+            if weight is not None and weight.requires_grad != trainable:
+                (self._track if trainable else Tensor.detach_)(weight)
+
+
+class LentWeight(nn.Parameter):
+    """A parameter's whole values on the device. Operations take it as a plain tensor, and pay for no dispatch.
+
+    It shares the parameter's attributes, and passes hooks, `.grad` and changes of `requires_grad` on to it. Writes
+    are counted, and the engine hands their result to the source when the loan ends.
+    """
+
+    __slots__ = ("lender",)
+    lender: Lender
+
+    # Autograd sees it as the output of its loan, but `nn.Module` accepts only a leaf as a parameter.
+    is_leaf = True  # type: ignore[assignment]
+    grad_fn = None  # type: ignore[assignment]
+
+    @property  # type: ignore[override]
+    def requires_grad(self) -> bool:
+        return _TENSORS_REQUIRES_GRAD.__get__(self)
+
+    @requires_grad.setter
+    def requires_grad(self, trainable: bool) -> None:
+        self.lender.parameter.requires_grad = trainable
+        self.lender.follow_requires_grad()
+
+    def requires_grad_(self, requires_grad: bool = True) -> "LentWeight":
+        self.requires_grad = requires_grad
+        return self
+
+    @property  # type: ignore[override]
+    def grad(self) -> Tensor | None:
+        return None if torch_private.is_tracing() else self.lender.parameter.grad
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        self.lender.parameter.grad = gradient
+
+    def register_hook(self, hook: Callable) -> RemovableHandle:
+        return self.lender.parameter.register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable) -> RemovableHandle:
+        return self.lender.parameter.register_post_accumulate_grad_hook(hook)
+
+    def detach(self) -> Tensor:
+        return self._noted(Tensor.detach(self))
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        counter = self.lender.versions.of_data(self.lender.position)
+        with torch.inference_mode(False):
+            return self._noted(torch_private.sharing_version(counter, Tensor.detach(self)))
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise RuntimeError(
+                f"'{self.lender.name}' cannot change its shape, dtype or device during a forward or backward, where "
+                "it is a temporary copy. Resize or cast the model beforehand."
+            )
+        own = Tensor.detach(self)
+        if values is self or torch.equal(own, values):
+            return
+        # After `old = weight.data; weight.data = new`, a plain parameter's `old` still has the old values.
+        for alias in (each() for each in self.lender.aliases):
+            if alias is not None and alias.is_set_to(own):
+                alias.data = own.clone()
+        own.copy_(values.detach())
+
+    def set_(self, source: Any, *geometry: Any) -> "LentWeight":  # type: ignore[override]
+        """`register_parametrization` sets a weight to itself, which must not count as a write."""
+        if geometry or not isinstance(source, Tensor):
+            raise RuntimeError(f"'{self.lender.name}' is a temporary copy during a pass. Use copy_() to write it.")
+        self.data = source
+        return self
+
+    def __deepcopy__(self, memo: dict) -> nn.Parameter:
+        return memo.setdefault(id(self), nn.Parameter(Tensor.detach(self).clone(), self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+    def _noted(self, alias: Tensor) -> Tensor:
+        self.lender.aliases = _alive_and(self.lender.aliases, alias)
+        return alias
+
+
+def _alive_and(references: list[weakref.ref], newest: Tensor) -> list[weakref.ref]:
+    alive = [each for each in references if each() is not None]
+    alive.append(weakref.ref(newest))
+    return alive

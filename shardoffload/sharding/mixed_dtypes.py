@@ -1,0 +1,128 @@
+"""Lets fp32 inputs and buffers meet weights of the `compute_dtype`.
+
+Casting a model's arguments would round its labels and timesteps too. So they arrive as they were given, and a tensor
+is cast only where an operation that needs one dtype gets several. Unlike autocast, this leaves every other operation
+alone: a model that runs in the compute dtype by itself gives the same bits.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cache, partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from shardoffload import torch_private
+
+# These run in the compute dtype.
+_PRODUCTS = {
+    *("linear", "bilinear", "linear_cross_entropy", "matmul", "__matmul__", "__rmatmul__", "einsum", "tensordot"),
+    *("mm", "addmm", "mv", "addmv", "bmm", "baddbmm", "addbmm", "dot", "inner", "prelu", "embedding_bag"),
+    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    *("scaled_dot_product_attention", "multi_head_attention_forward"),
+    *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
+}
+# These run in the widest of their operands' dtypes, so that no label or coordinate is rounded.
+_COMPARISONS = {
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "cross_entropy", "nll_loss", "soft_margin_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "cdist", "grid_sample", "lerp"),
+}
+# These run in the widest too, and give the compute dtype, as the layers around them do.
+_NORMS = {"layer_norm", "group_norm", "rms_norm", "batch_norm", "instance_norm"}
+# These write into their first operand, whose dtype the others take.
+_SCATTERS = {
+    *("__setitem__", "index_put", "index_put_", "index_add", "index_add_", "index_copy", "index_copy_", "lerp_"),
+    *("scatter", "scatter_", "scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_"),
+    *("masked_scatter", "masked_scatter_"),
+}
+_CAST = _PRODUCTS | _COMPARISONS | _NORMS | _SCATTERS
+
+_needed_in_backward: weakref.WeakSet["MixedDtypes"] = weakref.WeakSet()
+
+
+class MixedDtypes:
+    """Decides for one model which calls need the casts. Those of a language model do not, and pay nothing."""
+
+    def __init__(self, module: nn.Module, compute_dtype: torch.dtype | None) -> None:
+        self.compute_dtype = compute_dtype
+        # Rotary tables are fp32 in any 16-bit model, and their modules cast what they make of them.
+        buffers = (buffer for name, buffer in module.named_buffers() if "inv_freq" not in name)
+        self._has_other_buffers = any(map(self._is_of_another_dtype, buffers))
+        for each in module.modules():
+            if compute_dtype and isinstance(each, nn.RNNBase):  # It checks its input before any operation sees it.
+                each.register_forward_pre_hook(partial(_cast_sequences, compute_dtype), with_kwargs=True)
+
+    def allowed_for(self, inputs: list[Tensor]) -> AbstractContextManager[Any]:
+        if not self.compute_dtype or not (self._has_other_buffers or any(map(self._is_of_another_dtype, inputs))):
+            return nullcontext()
+        _cover_recomputation()
+        _needed_in_backward.add(self)
+        return _Casts(self.compute_dtype)
+
+    def _is_of_another_dtype(self, tensor: Tensor) -> bool:
+        return tensor.is_floating_point() and tensor.dtype != self.compute_dtype
+
+
+class _Casts(TorchFunctionMode):
+    def __init__(self, compute_dtype: torch.dtype) -> None:
+        super().__init__()
+        self._compute_dtype = compute_dtype
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
+        if name not in _CAST:
+            return function(*args, **kwargs)
+        dtypes = _floating_dtypes([*args, *kwargs.values()])
+        if self._compute_dtype not in dtypes or all(each == self._compute_dtype for each in dtypes):
+            return function(*args, **kwargs)
+        if name in _NORMS and dtypes[0] == self._compute_dtype:  # Such kernels take wider weights as they are.
+            return function(*args, **kwargs)
+
+        if name in _PRODUCTS:
+            dtype = self._compute_dtype
+        elif name in _SCATTERS:
+            dtype = dtypes[0]
+        else:
+            dtype = reduce(torch.promote_types, dtypes)
+        result = function(*_cast(args, dtype), **{key: _cast(value, dtype) for key, value in kwargs.items()})
+        narrows = name in _NORMS and not torch.is_autocast_enabled(result.device.type)
+        return result.to(self._compute_dtype) if narrows else result
+
+
+# The compiler traces this file, and cannot follow `map_tensors` out of it.
+
+
+def _floating_dtypes(value: Any) -> list[torch.dtype]:
+    if isinstance(value, Tensor):
+        return [value.dtype] if value.is_floating_point() else []
+    return [dtype for each in value for dtype in _floating_dtypes(each)] if type(value) in (list, tuple) else []
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(dtype) if value.is_floating_point() and value.dtype != dtype else value
+    return type(value)([_cast(each, dtype) for each in value]) if type(value) in (list, tuple) else value
+
+
+def _cast_sequences(dtype: torch.dtype, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def cast(value: Any) -> Any:
+        return value.to(dtype) if isinstance(value, nn.utils.rnn.PackedSequence) else _cast(value, dtype)
+
+    return tuple(map(cast, args)), {key: cast(value) for key, value in kwargs.items()}
+
+
+@cache
+def _cover_recomputation() -> None:
+    torch_private.wrap_backward(_run_with_casts)
+
+
+def _run_with_casts(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A checkpoint runs parts of a forward again in backward, and they need the same casts there."""
+    with ExitStack() as modes:
+        for dtype in {each.compute_dtype for each in _needed_in_backward if each.compute_dtype}:
+            modes.enter_context(_Casts(dtype))
+        return run(*args, **kwargs)
