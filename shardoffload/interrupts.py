@@ -4,7 +4,6 @@ An interrupt between a vote and its collective would end the job, and one in an 
 Nothing is paid for this until a signal comes: the handler looks at the stack, and tries again shortly.
 """
 
-import _thread
 import signal
 import threading
 import time
@@ -56,6 +55,6 @@ def _handle(_: int, frame: FrameType | None) -> None:
         _held_since = None
         raise KeyboardInterrupt
     _held_since = since
-    _retry = threading.Timer(_RETRY_SECONDS, _thread.interrupt_main)
+    _retry = threading.Timer(_RETRY_SECONDS, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
     _retry.daemon = True
     _retry.start()

@@ -25,6 +25,7 @@ from shardoffload.model import ShardedOffloadModel, pop_model_keywords
 
 overrides.require_unchanged(Accelerator)
 
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 _IN_EVERY_STATE = f"sharded_model_0/{MANIFEST}"
 
@@ -60,7 +61,7 @@ class ShardedOffloadAccelerator(Accelerator):
         """The model's wrapper, made now if it has none. `prepare` does this first."""
         if (wrapped := adapting.wrapper_of(model)) is not None:
             self._follow_simulated_device(wrapped.device)
-        return adapting.shard_once(model, self.device, self._model_keywords)
+        return adapting.shard_once(model, self.device, self._model_keywords, _AUTOCAST.get(self.mixed_precision))
 
     def _follow_simulated_device(self, device: torch.device) -> None:
         """Accelerate knows only real devices. It has chosen the CPU, but batches and autocast belong with the model."""

@@ -32,12 +32,19 @@ def unwrap(model: Any) -> Any:
     return module
 
 
-def shard_once(module: nn.Module, device: torch.device, keywords: Mapping[str, Any]) -> ShardedOffloadModel:
-    """The module's wrapper, made now if it has none. `device` is where the framework puts batches."""
+def shard_once(
+    module: nn.Module, device: torch.device, keywords: Mapping[str, Any], autocast_dtype: torch.dtype | None
+) -> ShardedOffloadModel:
+    """The module's wrapper, made now if it has none. `device` is where the framework puts batches.
+
+    Autocast's copies of fp32 weights would stay on the device until backward, so its dtype is the compute dtype too.
+    """
     if (model := wrapper_of(module)) is None:
         if len(getattr(module, "hf_device_map", None) or ()) > 1:
             raise ValueError("The model is spread over devices by a device_map. Load it with device_map=None.")
-        model = ShardedOffloadModel(module, **{"device": device, **keywords})
+        if any(each.dtype == torch.float64 for each in module.parameters()):  # Autocast leaves those alone.
+            autocast_dtype = None
+        model = ShardedOffloadModel(module, **{"device": device, "compute_dtype": autocast_dtype, **keywords})
     if model.device.type != device.type or device.index not in (None, model.device.index or 0):
         raise ValueError(f"The model computes on {model.device}, but its batches go to {device}. Use one device.")
     if model.ranks.predates_default_group():

@@ -30,6 +30,8 @@ from shardoffload.sharding import ShardedTensor
 
 overrides.require_unchanged(DDPStrategy, Precision)
 
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
 
 class ShardedOffloadStrategy(DDPStrategy):
     """Shards the LightningModule, unless it already keeps its parameters in a `ShardedOffloadModel`.
@@ -76,7 +78,9 @@ class ShardedOffloadStrategy(DDPStrategy):
         if adapting.wrapper_of(module) is None:
             self.precision_plugin.convert_module(module)
         self.model_to_device()
-        self.sharded_model = adapting.shard_once(_part_to_shard(module), self.root_device, self._model_keywords)
+        autocast = _AUTOCAST.get(self.precision_plugin.precision)
+        part = _part_to_shard(module)
+        self.sharded_model = adapting.shard_once(part, self.root_device, self._model_keywords, autocast)
         self.model = self.sharded_model if self.sharded_model.module is module else module
         if self._resuming_from:
             self._restore_shards(self._resuming_from, [])

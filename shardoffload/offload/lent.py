@@ -11,8 +11,6 @@ from torch.utils.hooks import RemovableHandle
 from shardoffload import torch_private
 from shardoffload.offload.versions import VersionCounters
 
-_TENSORS_REQUIRES_GRAD: Any = Tensor.requires_grad
-
 
 class Lender:
     """Makes one parameter's lent weights, and knows those that are still alive. A model may keep one for good."""
@@ -53,13 +51,19 @@ class LentWeight(nn.Parameter):
     __slots__ = ("lender",)
     lender: Lender
 
-    # Autograd sees it as the output of its loan, but `nn.Module` accepts only a leaf as a parameter.
-    is_leaf = True  # type: ignore[assignment]
-    grad_fn = None  # type: ignore[assignment]
+    # To autograd, and to the compiler, it is the output of its loan. To programs it is a leaf, like its parameter.
+
+    @property  # type: ignore[override]
+    def is_leaf(self) -> bool:
+        return self.grad_fn is None
+
+    @property  # type: ignore[override]
+    def grad_fn(self) -> Any:
+        return super().grad_fn if torch_private.is_tracing() else None
 
     @property  # type: ignore[override]
     def requires_grad(self) -> bool:
-        return _TENSORS_REQUIRES_GRAD.__get__(self)
+        return super().requires_grad
 
     @requires_grad.setter
     def requires_grad(self, trainable: bool) -> None:

@@ -44,19 +44,23 @@ _needed_in_backward: weakref.WeakSet["MixedDtypes"] = weakref.WeakSet()
 
 
 class MixedDtypes:
-    """Decides for one model which calls need the casts. Those of a language model do not, and pay nothing."""
+    """Decides for one model which calls need the casts. They cost a few microseconds for each operation.
+
+    A transformers model is written to run in 16 bits, so it needs none unless it is given tensors of another dtype.
+    """
 
     def __init__(self, module: nn.Module, compute_dtype: torch.dtype | None) -> None:
         self.compute_dtype = compute_dtype
         # Rotary tables are fp32 in any 16-bit model, and their modules cast what they make of them.
         buffers = (buffer for name, buffer in module.named_buffers() if "inv_freq" not in name)
-        self._has_other_buffers = any(map(self._is_of_another_dtype, buffers))
+        is_from_transformers = hasattr(module, "_keep_in_fp32_modules_strict")
+        self._always = not is_from_transformers or any(map(self._is_of_another_dtype, buffers))
         for each in module.modules():
             if compute_dtype and isinstance(each, nn.RNNBase):  # It checks its input before any operation sees it.
                 each.register_forward_pre_hook(partial(_cast_sequences, compute_dtype), with_kwargs=True)
 
     def allowed_for(self, inputs: list[Tensor]) -> AbstractContextManager[Any]:
-        if not self.compute_dtype or not (self._has_other_buffers or any(map(self._is_of_another_dtype, inputs))):
+        if not self.compute_dtype or not (self._always or any(map(self._is_of_another_dtype, inputs))):
             return nullcontext()
         _cover_recomputation()
         _needed_in_backward.add(self)

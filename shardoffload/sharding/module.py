@@ -1,7 +1,7 @@
 """The module that users hold."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
@@ -28,6 +28,7 @@ from shardoffload.sharding.mixed_dtypes import MixedDtypes
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.shards.clipping import clip
 from shardoffload.sharding.summon import summoned
+from shardoffload.sharding.tensors.sameness import require_same_tensors
 from shardoffload.sharding.tensors.tensor import ShardedTensor
 from shardoffload.sharding.transparent import TransparentWrapper
 
@@ -179,6 +180,13 @@ class ShardedModule(TransparentWrapper):
     def planned_traffic(self) -> dict[str, int]:
         """The bytes of `step_summary` that the plan expects of one forward and backward."""
         return dict(self._sharded.plan.traffic)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Takes whole tensors, which must be the same on all ranks, or another wrapped model's sharded ones."""
+        names = [name for name, _ in self.named_parameters() if name in state_dict]
+        plain = [state_dict[name] for name in names if type(state_dict[name]) in (Tensor, nn.Parameter)]
+        require_same_tensors(self.ranks, "the weights in load_state_dict()", plain)  # before any of them changes
+        return super().load_state_dict(state_dict, *args, **kwargs)
 
     # What a sharded model refuses
 

@@ -14,7 +14,7 @@ from shardoffload.offload import Engine
 from shardoffload.sharding.shards.shard import Shard
 from shardoffload.sharding.strays import deposit_accumulated
 from shardoffload.sharding.tensors.piece import Piece
-from shardoffload.sharding.tensors.sameness import require_same_tensors
+from shardoffload.sharding.tensors.sameness import require_same_operands
 from shardoffload.sharding.tensors.tensor import ShardedTensor
 from shardoffload.sharding.weight import ShardedWeight
 
@@ -95,8 +95,8 @@ class ShardedParameter(ShardedWeight, nn.Parameter):
         if gradient is not None and gradient.shape != self.shape:
             raise RuntimeError(f"A gradient of shape {tuple(gradient.shape)} does not fit {self!r}.")
         split = self.piece.split
-        if gradient is not None and not isinstance(gradient, ShardedTensor):  # Before the old one is dropped.
-            require_same_tensors(Piece(split, self.shard.gradient), [gradient])
+        if gradient is not None:  # Before the old one is dropped.
+            require_same_operands(Piece(split, self.shard.gradient), [gradient])
         self.shard.gradient.drop(self.position)
         if gradient is not None:
             with torch_private.without_torch_function():

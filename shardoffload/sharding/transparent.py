@@ -50,9 +50,6 @@ class TransparentWrapper(nn.Module):
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
         return self.module.named_buffers(*args, **kwargs)
 
-    def get_submodule(self, target: str) -> nn.Module:
-        return self.module.get_submodule(target)
-
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
         self.module.apply(fn)
         return self

@@ -12,7 +12,16 @@ from torch.utils.checkpoint import checkpoint
 from shardoffload import Placement, RankError, ShardedOffloadModel, torch_private
 from shardoffload.sharding.exchange import Exchange
 from tests.ranks import run_on_ranks
-from tests.reference import SETUPS, TinyModel, assert_same_gradients, call_model, sgd, train_both, wrap_with_reference
+from tests.reference import (
+    SETUPS,
+    TinyModel,
+    assert_same_gradients,
+    assert_same_weights,
+    call_model,
+    sgd,
+    train_both,
+    wrap_with_reference,
+)
 from tests.scenarios.models import with_adapters
 
 
@@ -32,9 +41,11 @@ def edit_different_weights(model):
 
 def uneven_writes(write):
     model, reference = wrap_with_reference(TinyModel())
-    write(model)
-    with pytest.raises(RankError, match=r"out of step.*after writing"):
+    with pytest.raises(RankError, match=r"out of step|different values"):
+        write(model)
         call_model(model, 0, 0)
+    if write is not edit_different_weights:  # That one is noticed only afterwards.
+        assert_same_weights(model, reference)
     model.load_state_dict(reference.state_dict())
     model.zero_grad()
     train_both(model, reference, steps=1)

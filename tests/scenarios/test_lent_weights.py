@@ -1,19 +1,20 @@
-"""What a forward may do with the weights that it is lent: swap, keep or write them."""
+"""What a forward may do with the weights that it is lent: swap, keep, freeze or hook them."""
 
+import peft
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from tests.reference import (
     TinyModel,
+    backward_on_both,
     call_model,
     tokens_for,
     train_both,
     wrap_with_reference,
 )
 from tests.scenarios.harness import everywhere, on_ranks
-from tests.scenarios.models import Routed, along
+from tests.scenarios.models import Routed, along, features_for, perceptron
 
 
 @on_ranks(2)
@@ -79,23 +80,121 @@ def test_writing_a_weight_that_was_kept_from_a_forward_is_a_clear_error(setup):
         call_model(each, 9, 0)
     with torch.no_grad():
         model.cached[1].mul_(0.5)
-    with pytest.raises(RuntimeError, match="kept from a forward"):
+    with pytest.raises(RuntimeError, match="kept from an earlier forward"):
         call_model(model, 0, 0)
-    dist.barrier()
-    model.load_state_dict(reference.state_dict())
     train_both(model, reference, steps=1)
 
 
-@pytest.mark.parametrize("write", ["in place", "through data", "by assigning data"])
-@everywhere
-def test_writing_a_weight_inside_forward_is_a_clear_error(setup, write):
-    def writing(block, hidden):
-        with torch.no_grad():
-            if write == "by assigning data":
-                block.gain.data = block.gain * 2
-            (block.gain.data if write == "through data" else block.gain).mul_(2)
-        return block(hidden)
+class Scaled(nn.Module):
+    """`act` may do anything to the module before it computes."""
 
-    model, _ = wrap_with_reference(Routed(), setup)
-    with pytest.raises(RuntimeError, match="Change weights between steps"):
-        model(tokens_for(0, 0), run=writing)
+    def __init__(self):
+        super().__init__()
+        self.layers = perceptron(7, 5, 3)
+        self.layers[0].weight.scale = 0.25
+        self.kept = []
+
+    def forward(self, rows, act=lambda module: None):
+        act(self)
+        scale = getattr(self.layers[0].weight, "scale", 1.0)
+        extra = sum((rows @ weight.T).sum() for weight in self.kept)
+        return (self.layers(rows) * scale).square().mean() + 0.01 * extra
+
+
+def acting(act):
+    return lambda model, step, rank: model(features_for(step, rank), act)
+
+
+def scaled_pair(setup):
+    model, reference = wrap_with_reference(Scaled(), setup)
+    reference.layers[0].weight.scale = 0.25  # deepcopy drops a parameter's attributes.
+    return model, reference
+
+
+@everywhere
+def test_attributes_are_the_parameters(setup):
+    def note_use(module):
+        module.layers(torch.ones(7, device=module.layers[0].weight.device))
+        module.layers[2].weight.used = (
+            isinstance(module.layers[2].weight, nn.Parameter) and module.layers[2].weight.is_leaf
+        )
+
+    model, reference = scaled_pair(setup)
+    train_both(model, reference, acting(note_use), steps=1)
+    assert model.layers[2].weight.used is True
+
+
+@everywhere
+def test_a_hook_that_is_registered_in_forward_stays(setup):
+    def hook_once(module):
+        if not hasattr(module, "handle"):
+            module.layers(torch.ones(7, device=module.layers[0].weight.device))
+            module.handle = module.layers[2].weight.register_hook(lambda gradient: gradient / 4)
+
+    train_both(*scaled_pair(setup), acting(hook_once))
+
+
+def teach_itself(module):
+    rows = torch.ones(7, device=module.layers[0].weight.device)
+    module.requires_grad_(False)
+    assert not module.layers(rows).requires_grad
+    module.requires_grad_(True)
+
+
+def freeze_while_lent(module):
+    module.layers(torch.ones(7, device=module.layers[0].weight.device))
+    module.layers[2].bias.requires_grad = False
+
+
+@pytest.mark.parametrize("act", [teach_itself, freeze_while_lent])
+@everywhere
+def test_freezing_in_forward_reaches_the_parameter(setup, act):
+    model, reference = scaled_pair(setup)
+    train_both(model, reference, acting(act))
+    assert [each.requires_grad for each in model.parameters()] == [
+        each.requires_grad for each in reference.parameters()
+    ]
+
+
+@everywhere
+def test_a_frozen_weight_that_was_kept_trains_once_it_is_unfrozen(setup):
+    def keep(layer, *_):
+        owners[layer].kept = owners[layer].kept or [layer.weight]
+
+    model, reference = scaled_pair(setup)
+    owners = {each.layers[0]: each for each in (model.module, reference)}
+    for layer, owner in owners.items():
+        layer.register_forward_hook(keep)
+        layer.requires_grad_(False)
+        owner(features_for(0, 0).to(model.device))
+        layer.requires_grad_(True)
+    train_both(model, reference, acting(lambda module: None))
+
+
+@everywhere
+def test_a_teacher_pass_without_the_adapters_leaves_them_trainable(setup):
+    class Distilling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            config = peft.LoraConfig(r=2, target_modules=["up"], init_lora_weights=False)
+            self.student = peft.get_peft_model(TinyModel(), config)
+
+        def forward(self, tokens):
+            with torch.no_grad(), self.student.disable_adapter():
+                target = self.student(tokens)
+            return (self.student(tokens) - target / 2).square()
+
+    train_both(*wrap_with_reference(Distilling(), setup))
+
+
+@everywhere
+def test_forward_sees_the_gradient_so_far(setup):
+    def look(layer, *_):
+        seen.append(None if layer.weight.grad is None else layer.weight.grad.norm().item())
+
+    seen = []
+    model, reference = scaled_pair(setup)
+    model.layers[0].register_forward_hook(look)
+    backward_on_both(model, reference, 0, acting(lambda module: None))
+    model(features_for(0, 0))
+    assert seen == [None, pytest.approx(reference.layers[0].weight.grad.norm().item())]

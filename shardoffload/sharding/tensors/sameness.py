@@ -5,35 +5,43 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from shardoffload.comm import Ranks
 from shardoffload.errors import RankError
 from shardoffload.sharding.tensors.piece import Piece
 
-_SAMPLES = 256
+_SAMPLES = 64
 # Hosts with different processors may round differently. These are shares of a tensor's largest sample.
 _TOLERANCE = 1e-4
 _16_BIT_TOLERANCE = 2**-5
 
 
-def require_same_tensors(piece: Piece, operands: Sequence[Tensor]) -> None:
-    """Compares a sample of the plain tensors that are about to be written to a piece. Every rank must call it."""
-    ranks = piece.split.ranks
-    if ranks.size == 1 or not operands:
+def require_same_operands(piece: Piece, operands: Sequence[Tensor]) -> None:
+    """Compares the plain tensors among the operands of a write to a piece, before it is made."""
+    plain = [each for each in operands if each.ndim and type(each) in (Tensor, nn.Parameter)]
+    if not plain:
         return
     if engine := piece.split.engine():
         engine.notice_backward()
-    tolerances = [_16_BIT_TOLERANCE if each.itemsize == 2 else _TOLERANCE for each in operands]
+    require_same_tensors(piece.split.ranks, f"{piece.home.holds or 'a tensor made from'} '{piece.split.name}'", plain)
+
+
+def require_same_tensors(ranks: Ranks, destination: str, tensors: Sequence[Tensor]) -> None:
+    """Compares a sample of each tensor. Every rank must call it."""
+    if ranks.size == 1:
+        return
+    tolerances = [_16_BIT_TOLERANCE if each.itemsize == 2 else _TOLERANCE for each in tensors]
 
     def if_alike(mine: Any, theirs: Any) -> Any:
-        alike = mine and theirs and len(mine) == len(theirs) and all(map(_are_close, mine, theirs, tolerances))
-        return mine if alike else None
+        if mine is None or theirs is None or len(mine) != len(theirs):
+            return None
+        return mine if all(map(_are_close, mine, theirs, tolerances)) else None
 
-    if not ranks.meet(f"write to '{piece.split.name}'", list(map(_sample, operands)), if_alike):
+    if ranks.meet(f"write to {destination}", list(map(_sample, tensors)), if_alike) is None:
         raise RankError(
-            f"The ranks would write different values to {piece.home.holds or 'a tensor made from'} "
-            f"'{piece.split.name}', so none did. Give them the same tensor or the same random seed, or edit weights "
-            "inside summon_full_params(), which keeps rank 0's."
+            f"The ranks would write different values to {destination}, so none did. Give them the same tensors or "
+            "the same random seed, or edit weights inside summon_full_params(), which keeps rank 0's."
         )
 
 

@@ -26,7 +26,7 @@ from shardoffload import torch_private
 from shardoffload.offload import map_tensors, tensors_in
 from shardoffload.sharding.tensors.norms import global_norm, local_norm_part
 from shardoffload.sharding.tensors.piece import Piece, Private
-from shardoffload.sharding.tensors.sameness import note_write, require_same_tensors
+from shardoffload.sharding.tensors.sameness import note_write, require_same_operands
 
 aten = torch.ops.aten
 
@@ -95,7 +95,7 @@ class ShardedTensor(Tensor):
         """After `kept = p.data; p.data = other`, a plain tensor's `kept` still has the old values."""
         if isinstance(values, ShardedTensor) and values.piece is self.piece and values.stride() == self.stride():
             return  # This is how `p.data += other` ends.
-        require_same_tensors(self.piece, _plain_tensors([values]))
+        require_same_operands(self.piece, [values])
         replaced = weakref.ref(self.piece)
         self.piece = Piece(self.piece.split, self.piece.home)
         if piece := replaced():
@@ -220,7 +220,7 @@ def _elementwise(operation: Any, args: Any, kwargs: dict) -> Any:
         return args[0] if name == "zero_" else None
 
     if written:
-        require_same_tensors(written[0].piece, _plain_tensors(operands))
+        require_same_operands(written[0].piece, operands)
     pieces = {id(each): each.piece.load(writing=True) for each in written}
     leader = written[0] if written else first  # The work is done where this one's piece is.
     if not written:
@@ -250,10 +250,6 @@ def _elementwise(operation: Any, args: Any, kwargs: dict) -> Any:
     if written:
         return map_tensors(lambda _: written[0], result)
     return map_tensors(lambda values: _adopt(values, first, reported, lasting=name in _ALLOCATING), result)
-
-
-def _plain_tensors(operands: list[Tensor]) -> list[Tensor]:
-    return [each for each in operands if each.ndim and not isinstance(each, ShardedTensor)]
 
 
 def _adopt(values: Tensor, like: ShardedTensor, device: torch.device, lasting: bool) -> ShardedTensor:
@@ -317,7 +313,7 @@ def _on_whole_tensors(operation: Any, args: Any, kwargs: dict) -> Any:
 
     changed = [each.piece for each in written if isinstance(each, ShardedTensor)]
     if changed:
-        require_same_tensors(changed[0], _plain_tensors(operands))
+        require_same_operands(changed[0], operands)
     result = operation(*map_tensors(whole, args), **map_tensors(whole, kwargs))
     if torch.Tag.nondeterministic_seeded in operation.tags:  # Ranks may be seeded differently.
         drawn = [flats[piece] for piece in changed]

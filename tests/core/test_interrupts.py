@@ -1,0 +1,83 @@
+"""After Ctrl-C at any moment of a step, the usual emergency save works."""
+
+import os
+import random
+import signal
+import threading
+from itertools import count
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from shardoffload import AdamW, interrupts, load_checkpoint, save_checkpoint
+from tests.ranks import run_on_ranks
+from tests.reference import HOST_SETUPS, TinyModel, call_model, train_both, wrap_with_reference
+from tests.scenarios.models import Routed, along
+from tests.scenarios.test_loops import RUNS
+
+
+def interrupted_in_a_block(setup, call, folder):
+    def interrupt(*_):
+        if torch._C._current_graph_task_id() != -1 or call != "recomputation":
+            raise KeyboardInterrupt
+
+    model, reference = wrap_with_reference(Routed(), setup)
+    loss_of = along((0, 1, 2), run=RUNS["non-reentrant"])
+    with model.blocks[1].up.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        if call == "block":
+            model.blocks[1](torch.ones(11))
+        else:
+            loss_of(model.module if call == "module" else model, 0, 0).backward()
+    save_checkpoint(folder, model)
+    model.zero_grad()
+    train_both(model, reference, steps=1)
+
+
+@pytest.mark.parametrize("call", ["wrapper", "module", "block", "recomputation"])
+@pytest.mark.parametrize("setup", ["shared-memory", "simulated"])
+def test_an_interrupt_ends_the_pass_however_it_was_started(setup, call, tmp_path):
+    run_on_ranks(2, interrupted_in_a_block, setup, call, tmp_path)
+
+
+def interrupted_by_a_signal(setup, folder, rounds):
+    model, _ = wrap_with_reference(TinyModel(), setup)
+    optimizer = AdamW(model.parameters())
+    everyone = model.ranks.gather("find the ranks", os.getpid())
+    moments = random.Random(0)
+    for _ in range(rounds):
+        press = threading.Timer(
+            moments.uniform(0.02, 0.06), lambda: [os.kill(each, signal.SIGINT) for each in everyone]
+        )
+        try:
+            dist.barrier()
+            if dist.get_rank() == 0:
+                press.start()
+            for step in count():
+                optimizer.zero_grad()
+                call_model(model, step, dist.get_rank()).backward()
+                model.clip_grad_norm_(1.0)
+                optimizer.step()
+        except KeyboardInterrupt:
+            save_checkpoint(folder, model, optimizer)
+        load_checkpoint(folder, model, optimizer)
+        steps = {state["step"].item() for state in optimizer.state.values()}
+        assert len(steps) <= 1 and model.ranks.gather("compare steps", list(steps)) == [list(steps)] * 2
+
+
+@pytest.mark.parametrize("rounds", [8, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("setup", HOST_SETUPS)
+def test_a_signal_at_any_moment_leaves_a_whole_step_to_save(setup, rounds, tmp_path):
+    run_on_ranks(2, interrupted_by_a_signal, setup, tmp_path, rounds)
+
+
+def stuck_in_the_library():
+    wrap_with_reference(TinyModel())
+    stuck = interrupts.uninterruptible(lambda: (signal.raise_signal(signal.SIGINT), threading.Event().wait(60)))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(interrupts, "LONGEST_DELAY_SECONDS", 0.1)
+        stuck()
+
+
+def test_a_rank_that_is_stuck_can_still_be_interrupted():
+    run_on_ranks(1, stuck_in_the_library)
