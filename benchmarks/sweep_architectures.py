@@ -3,8 +3,7 @@
     python -m benchmarks.sweep_architectures sweep.json
 
 Each model takes two steps on two ranks beside a simulated device, and then generates. Results are saved
-as they come, so the same command resumes. A model that plain PyTorch cannot train at this size is skipped,
-and one that writes its weights inside its forward is refused.
+as they come, so the same command resumes. A model that plain PyTorch cannot train at this size is skipped.
 """
 
 import argparse
@@ -20,7 +19,6 @@ import torch.distributed as dist
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from shardoffload.offload.loan import WRITTEN_IN_A_PASS
 from shardoffload.testing import SimulatedDevice
 from tests.ranks import close_shared_ranks, run_on_ranks
 from tests.reference import wrap_with_reference
@@ -139,7 +137,7 @@ def main():
         try:
             results[name] = run_on_ranks(2, compare, name)[0]
         except (AssertionError, EOFError) as error:
-            results[name] = "refused" if WRITTEN_IN_A_PASS in str(error) else "fails", str(error)
+            results[name] = "fails", str(error)
         options.results.write_text(json.dumps(results, indent=1))
         print(name, results[name][0], sep=": ", flush=True)
     outcomes = Counter(outcome for outcome, _ in results.values())

@@ -107,12 +107,16 @@ def registries(module: nn.Module) -> dict[str, Any]:
 
 
 def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Makes calling the module run `wrapper(call, *args, **kwargs)`, where `call` runs its hooks and its forward."""
-    vars(module)["_call_impl"] = partial(wrapper, partial(_call_with_hooks, weakref.ref(module)))
+    """Makes calling the module run `wrapper(call, *args, **kwargs)`, where `call` runs its hooks and its forward.
+
+    This takes the place that `module.compile()` uses, because copies of the module leave that one out.
+    """
+    call = module._compiled_call_impl or partial(_call_with_hooks, weakref.ref(module))
+    module._compiled_call_impl = partial(wrapper, call)
 
 
 def _call_with_hooks(module: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
-    return type(module())._call_impl(module(), *args, **kwargs)
+    return module()._call_impl(*args, **kwargs)
 
 
 def is_tracing() -> bool:

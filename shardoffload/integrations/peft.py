@@ -28,8 +28,7 @@ def _plain_copy(module: nn.Module, path: str, state: Mapping[str, Tensor]) -> nn
     plain = copy.copy(module)
     nn.Module.__init__(plain)
     plain.training = module.training
-    for patched in ("forward", "_call_impl"):
-        vars(plain).pop(patched, None)
+    vars(plain).pop("forward", None)
     for name, parameter in torch_private.parameter_slots(module).items():
         if parameter is not None:
             values = state[f"{path}.{name}"].detach()

@@ -1,5 +1,6 @@
 """Pins what we rely on in torch's private interface, so that a new release fails here first."""
 
+import copy
 import gc
 import importlib
 import weakref
@@ -233,3 +234,32 @@ def test_a_new_child_shows_in_the_slots_that_a_module_already_had():
     slots = torch_private.child_slots(parent := nn.Module())
     parent.child = nn.Identity()
     assert slots == {"child": parent.child}
+
+
+def test_a_modules_call_can_be_wrapped_and_its_copies_are_not():
+    layer = nn.Identity()
+    layer.register_forward_hook(lambda module, inputs, output: output + 1)
+    torch_private.wrap_call(layer, lambda call, value: 2 * call(value))
+    assert [each(1) for each in (layer, copy.copy(layer), copy.deepcopy(layer))] == [4, 2, 2]
+
+
+def test_a_modules_registries_can_be_shared():
+    first, second = nn.Module(), nn.Module()
+    vars(second).update(torch_private.registries(first))
+    first.child, first.weight = nn.Linear(1, 1, bias=False), nn.Parameter(torch.ones(1))
+    first.register_buffer("kept", torch.ones(1))
+    first.register_buffer("passing", torch.ones(1), persistent=False)
+    assert list(second.state_dict()) == ["weight", "kept", "child.weight"]
+
+
+def test_a_parameter_can_share_a_version_and_take_other_data():
+    stamp, data = torch.empty(0), torch.ones(3)
+    parameter = torch_private.parameter_sharing_version(nn.Parameter, stamp, data)
+    torch.autograd.graph.increment_version(stamp)
+    assert (torch_private.version(parameter), parameter.data_ptr()) == (1, data.data_ptr())
+
+
+def test_tracing_is_noticed_outside_the_traced_code():
+    seen = []
+    torch.compile(torch.neg, backend=lambda graph, _: seen.append(torch_private.is_tracing()) or graph)(torch.ones(1))
+    assert seen == [True] and not torch_private.is_tracing()

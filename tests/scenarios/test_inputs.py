@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from shardoffload import ShardedOffloadModel
-from tests.reference import SETUPS, on_device, wrap_with_reference
+from tests.reference import SETUPS, Block, on_device, wrap_with_reference
 from tests.scenarios.architectures import text_for
 from tests.scenarios.harness import everywhere, on_ranks
 from tests.scenarios.models import features_for
@@ -121,11 +121,9 @@ def test_fp32_tensors_meet_bf16_weights(setup):
 
 @on_ranks(2)
 def test_the_casts_are_compiled_with_the_block():
-    module = nn.Sequential(*(nn.Sequential(nn.LayerNorm(7), nn.Linear(7, 7)) for _ in range(2)))
-    model, eager = (
-        ShardedOffloadModel(each, device="cpu", compute_dtype=torch.bfloat16)
-        for each in (module, copy.deepcopy(module))
-    )
+    module = nn.Sequential(Block(7), Block(7))
+    keywords = {"device": "cpu", "compute_dtype": torch.bfloat16, "no_split_module_classes": [Block]}
+    model, eager = (ShardedOffloadModel(each, **keywords) for each in (module, copy.deepcopy(module)))
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     module[0].forward = torch.compile(module[0].forward, backend=counter, fullgraph=True)
