@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from datasets import Dataset
+from safetensors.torch import load_file
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from tests.gpu.test_gpu import torchrun
@@ -48,15 +49,30 @@ def train(trainer_class, method, folder, setup, **keywords):
 
 
 def matches_ddp(method, folder, setup):
-    device = SETUPS[setup]()["device"]
+    stock_class, our_class, *_ = METHODS[method]
+    device = SETUPS[setup]() if setup == "strict" else {}
     with patch.dict(os.environ, {"ACCELERATE_TORCH_DEVICE": "sim:0"} if setup == "strict" else {}):
-        stock, expected = train(METHODS[method][0], method, folder, setup)
-    ours, outcome = train(
-        METHODS[method][1], method, folder, setup, **({"device": device} if setup == "strict" else {})
-    )
-    assert is_sharded(ours.model)
-    assert ours.sharded_model.device == stock.model.device != torch.device("cpu")
+        stock, expected = train(stock_class, method, folder, setup)
+
+    # With fp32 weights under autocast, as DDP has them, the arithmetic is the same.
+    _, outcome = train(our_class, method, folder, setup, compute_dtype=None, **device)
     torch.testing.assert_close(outcome, expected, rtol=1e-5, atol=1e-6)
+
+    # By default the weights are gathered in bf16, so activations and gradients round to 8 bits in more places.
+    ours, outcome = train(our_class, method, folder, setup, **device)
+    assert is_sharded(ours.model) and ours.sharded_model.dtype == torch.bfloat16
+    assert ours.sharded_model.device == stock.model.device != torch.device("cpu")
+    if method == "grpo":  # One token that is sampled differently changes all that follows.
+        assert all(norm > 0 for norm in outcome["grad_norm"])
+        return
+    start = flat(load_file(folder / "start" / "model.safetensors"), expected["weights"])
+    change, our_change = (flat(each["weights"], expected["weights"]) - start for each in (expected, outcome))
+    assert (our_change - change).norm() < 0.03 * change.norm()
+    torch.testing.assert_close(outcome["loss"], expected["loss"], rtol=2**-7, atol=0)
+
+
+def flat(weights, order):
+    return torch.cat([weights[name].flatten() for name in order])
 
 
 @pytest.mark.parametrize("method", METHODS)
