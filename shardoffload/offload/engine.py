@@ -123,12 +123,13 @@ class Engine:
         expose_backward_errors()
         before = torch_private.never_compile(partial(self._enter_module))
         after = torch_private.never_compile(partial(self._leave_module))
-        for name, module in self._hooked_modules(model).items():
+        for name, module in self.hooked_modules(model).items():
             buckets = self._layout.units.get(name, ())
             self._handles.append(module.register_forward_pre_hook(partial(before, name, buckets), prepend=True))
             self._handles.append(module.register_forward_hook(after, always_call=True))
 
-    def _hooked_modules(self, model: nn.Module) -> dict[str, nn.Module]:
+    def hooked_modules(self, model: nn.Module) -> dict[str, nn.Module]:
+        """The units, and the modules above them, by name."""
         paths = [unit.split(".") for unit in self._layout.units]
         names = {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}
         return {name: model.get_submodule(name) for name in names}
@@ -161,7 +162,7 @@ class Engine:
 
     def guard_calls(self, model: nn.Module) -> None:
         """An interrupt skips a module's forward hooks, so this ends the pass that a direct call would leave open."""
-        for module in self._hooked_modules(model).values():
+        for module in self.hooked_modules(model).values():
             torch_private.wrap_call(module, self._guarded_call)
 
     def follow_requires_grad(self, bucket: int, position: int) -> None:

@@ -22,14 +22,12 @@ class Lender:
         self.parameter = parameter
         self.position = position
         self.versions = versions
-        self._track = track  # It connects a lent weight to autograd.
+        self._track = track  # It connects a lent weight to autograd, if the parameter is trainable.
         self._lent: list[weakref.ref[LentWeight]] = []
         self.aliases: list[weakref.ref[Tensor]] = []  # what `.data` and `detach()` have given out
 
     def lend(self, values: Tensor) -> "LentWeight":
-        weight = torch_private.parameter_sharing_version(LentWeight, self.versions.of_weights[self.position], values)
-        weight.__dict__ = self.parameter.__dict__
-        weight.lender = self
+        weight = self._untracked(values)
         self._lent = _alive_and(self._lent, weight)
         return weight
 
@@ -38,7 +36,16 @@ class Lender:
         trainable = self.parameter.requires_grad
         for weight in (each() for each in self._lent):
             if weight is not None and weight.requires_grad != trainable:
-                (self._track if trainable else Tensor.detach_)(weight)
+                # A graph may have saved the weight. It keeps the old tensor, and the program's object gets a new one.
+                with torch.inference_mode(False):
+                    torch_private.become(weight, self._untracked(Tensor.detach(weight)))
+                self._track(weight)
+
+    def _untracked(self, values: Tensor) -> "LentWeight":
+        weight = torch_private.parameter_sharing_version(LentWeight, self.versions.of_weights[self.position], values)
+        weight.__dict__ = self.parameter.__dict__
+        weight.lender = self
+        return weight
 
 
 class LentWeight(nn.Parameter):

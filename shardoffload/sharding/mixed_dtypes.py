@@ -60,6 +60,7 @@ class MixedDtypes:
                 each.register_forward_pre_hook(partial(_cast_sequences, compute_dtype), with_kwargs=True)
 
     def allowed_for(self, inputs: list[Tensor]) -> AbstractContextManager[Any]:
+        """The context that a call with these inputs runs in."""
         if not self.compute_dtype or not (self._always or any(map(self._is_of_another_dtype, inputs))):
             return nullcontext()
         _cover_recomputation()

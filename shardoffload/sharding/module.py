@@ -23,7 +23,7 @@ from shardoffload.sharding.agreement import require_same, require_shardable, tog
 from shardoffload.sharding.build import shard_model
 from shardoffload.sharding.copies import copies_on_first_rank, gathering_batches
 from shardoffload.sharding.foreign import refuse_foreign_trainers
-from shardoffload.sharding.inputs import moved_to
+from shardoffload.sharding.inputs import cover_direct_calls, moved_to
 from shardoffload.sharding.mixed_dtypes import MixedDtypes
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.shards.clipping import clip
@@ -79,6 +79,7 @@ class ShardedModule(TransparentWrapper):
         with torch.inference_mode(False):
             self._sharded = shard_model(module, self.layout, placement, ranks, self._device, shared_memory, self._meter)
         self._mixed_dtypes = MixedDtypes(module, compute_dtype)
+        cover_direct_calls(module, self._sharded.engine, self._mixed_dtypes)
         self.module = module
 
     @property

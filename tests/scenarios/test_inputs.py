@@ -119,6 +119,14 @@ def test_fp32_tensors_meet_bf16_weights(setup):
         assert 0 < (ours - exact).norm() < 2**-5 * exact.norm(), way  # A few roundings to 8 bits.
 
 
+@everywhere
+def test_fp32_inputs_meet_the_weights_without_the_wrapper_too(setup):
+    model, _ = wrap_with_reference(Mixing(), setup, compute_dtype=torch.bfloat16)
+    rows = torch.ones(2, 4, 8, device=model.device)
+    assert torch.equal(model.module(rows, "meet_layers"), model(rows, "meet_layers"))
+    assert model.encoder(rows).dtype == torch.bfloat16
+
+
 @on_ranks(2)
 def test_the_casts_are_compiled_with_the_block():
     module = nn.Sequential(Block(7), Block(7))

@@ -198,3 +198,14 @@ def test_forward_sees_the_gradient_so_far(setup):
     backward_on_both(model, reference, 0, acting(lambda module: None))
     model(features_for(0, 0))
     assert seen == [None, pytest.approx(reference.layers[0].weight.grad.norm().item())]
+
+
+@everywhere
+def test_a_weight_may_be_frozen_after_a_forward_has_saved_it(setup):
+    def loss_of(model, step, rank):
+        model.requires_grad_(True)
+        loss = call_model(model, step, rank)
+        model.blocks[1].requires_grad_(False)
+        return loss
+
+    train_both(*wrap_with_reference(TinyModel(), setup), loss_of, steps=2)
