@@ -25,6 +25,15 @@ class Relay:
         self, work: Callable[..., None], read: Sequence[Tensor], changed: Sequence[Tensor], written: Sequence[Tensor]
     ) -> None:
         """Calls `work` on a tile of each of the flat tensors at a time, and returns when the results are back."""
+        try:
+            self._issue(work, read, changed, written)
+        finally:  # After a failure too, since the buffers may be dropped next.
+            for stream in self._streams:
+                stream.record_event().synchronize()
+
+    def _issue(
+        self, work: Callable[..., None], read: Sequence[Tensor], changed: Sequence[Tensor], written: Sequence[Tensor]
+    ) -> None:
         tensors = [*read, *changed, *written]
         tile = self._tile_bytes // max(each.itemsize for each in tensors)
         turns = cycle(zip(self._streams, self._buffers, strict=True))
@@ -37,5 +46,3 @@ class Relay:
             stream.run(partial(work, *(staged for _, staged in pairs)))
             for part, staged in pairs[len(read) :]:
                 stream.copy(part, staged)
-        for stream in self._streams:
-            stream.record_event().synchronize()

@@ -85,14 +85,22 @@ class _Store:
         in_backward = torch_private.in_backward()
         if in_backward and not self._returned:
             however_backward_ends(self._drop)
-        buffer, arrived = self._bring(copy)
-        for _ in range(_AHEAD):
-            if earlier := copy.before and copy.before():
-                self._bring(copy := earlier)
-        arrived.wait()
-        if not in_backward:
-            self._drop()
+        try:
+            buffer, arrived = self._bring(copy)
+            self._prefetch_those_before(copy)
+            arrived.wait()
+        finally:
+            if not in_backward:
+                self._drop()
         return buffer
+
+    def _prefetch_those_before(self, copy: _HostCopy) -> None:
+        for _ in range(_AHEAD):
+            earlier = copy.before and copy.before()
+            if not earlier:
+                return
+            self._bring(earlier)
+            copy = earlier
 
     def _bring(self, copy: _HostCopy) -> tuple[Tensor, Event]:
         if copy not in self._returned:

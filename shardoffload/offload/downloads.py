@@ -44,9 +44,12 @@ class Downloads:
 
     def start(self, destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> Event:
         self.stream.wait_for_compute()
-        for destination, source in zip(destinations, sources, strict=True):
-            self.stream.copy(destination, source)
-        self._leaving.append((sources, copied := self.stream.record_event()))
+        try:
+            for destination, source in zip(destinations, sources, strict=True):
+                self.stream.copy(destination, source)
+        finally:  # A copy that needs a temporary may run out of memory while the earlier ones are running.
+            copied = self.stream.record_event()
+            self._leaving.append((sources, copied))
         self.let_go(keep=self._depth)
         return copied
 

@@ -31,7 +31,7 @@ class Transport(ABC):
         """Starts adding this rank's part of the ranks' mean to its gradient."""
 
     def finish_gathers(self) -> None:  # noqa: B027 (a transport that leaves nothing running needs neither)
-        """Returns once no other rank's shard is being read."""
+        """Returns once no other rank's shard, and no buffer of the host's pool, is being read."""
 
     def finish_reductions(self) -> None:  # noqa: B027
         """Lets go of the buffers that gradients left from."""
@@ -137,9 +137,11 @@ class DeviceTransport(Transport):
         self._meter.traffic["to_host"] += mean.nbytes * (place.tier != "device")
 
     def finish_gathers(self) -> None:
-        if self._reading_others:
+        # Staged buffers go back to the pool with this object, and the pool may outlive it. So none is kept.
+        if self._reading_others or self._staged:
             self._gather_stream.record_event().synchronize()
             self._reading_others = False
+            self._staged.clear()
 
     def finish_reductions(self) -> None:
         if self._leaving:
