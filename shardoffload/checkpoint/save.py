@@ -227,7 +227,7 @@ class _BackgroundSave:
         return [json.loads(path.read_text()) for path in paths]
 
     def exit_if_failed(self) -> None:
-        self._thread.join()
+        """Python has joined the thread by the time it calls exit handlers."""
         if self._error or not (self._save.ranks.rank or self._save.published):
             reason = self._error or "another rank did not finish writing"
             print(f"The last save to {self._save.folder} was not completed: {reason}", file=sys.stderr)

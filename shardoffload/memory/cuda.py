@@ -71,6 +71,3 @@ class CudaDevice(Device):
 
     def new_stream(self) -> Stream:
         return AcceleratorStream(self.torch_device)
-
-    def synchronize(self) -> None:
-        torch.cuda.current_stream(self.torch_device).synchronize()

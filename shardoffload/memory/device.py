@@ -83,9 +83,6 @@ class Device:
     def new_stream(self) -> Stream:
         return Stream()
 
-    def synchronize(self) -> None:
-        """The host stops until compute is idle."""
-
     def _count_buffer(self, nbytes: int) -> None:
         self._buffer_bytes += nbytes
         self.buffer_peak = max(self.buffer_peak, self._buffer_bytes)

@@ -12,7 +12,7 @@ from shardoffload.memory import Device, Stream
 from shardoffload.memory.cuda import AcceleratorStream
 from shardoffload.memory.pages import anonymous_pages, tensor_over
 from shardoffload.testing.late_stream import LateStream
-from shardoffload.testing.sim import install, pinned, storage, streams
+from shardoffload.testing.sim import install, pinned, storage
 
 
 class SimulatedDevice(Device):
@@ -97,10 +97,6 @@ class SimulatedDevice(Device):
 
     def new_stream(self) -> Stream:
         return AcceleratorStream(self.torch_device) if self.strict else LateStream(self._copy_seconds)
-
-    def synchronize(self) -> None:
-        if self.strict:
-            streams.current_stream().synchronize()
 
     def _copy_seconds(self, nbytes: int) -> float:
         on_the_link = nbytes / self.link_bandwidth if self.link_bandwidth else 0.0

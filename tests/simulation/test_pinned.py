@@ -94,7 +94,7 @@ def test_copies_that_convert_or_stride_use_temporaries():
     assert_same_bits(torch.empty(3, 2, device="sim").t().copy_(wider[1], non_blocking=True), expected[[1, 1]])
     transposed = values.t().to("cpu", non_blocking=True)
     assert transposed.isnan().all()
-    device.synchronize()
+    torch.sim.current_stream().synchronize()
     assert torch.equal(transposed, expected.t()) and transposed.stride() == (1, 3)
 
 

@@ -68,7 +68,6 @@ class GradientShard(Home):
             if not accumulate:
                 stream.run(lambda: setattr(self, "_squares", sum_of_powers(mean)))
             if tier == "device":
-                stream.wait_for_compute()  # Compute may just have widened the slab.
                 stream.run(lambda: land(mean))
             elif tier == "cpu" and values.dtype == mean.dtype and not accumulate:
                 stream.copy(values, mean)

@@ -95,11 +95,9 @@ class Shard:
     def update(self, positions: list[int], job: Callable[[], None]) -> None:
         """Runs a job that writes the master and recasts it. Beside an accelerator, it returns at once."""
         self.weights.begin_write(positions)
-        last_read, earlier = self.weights.last_read, self.weights.update
+        last_read = self.weights.last_read
 
         def run() -> None:
-            if earlier:
-                earlier.result()
             last_read.synchronize()
             job()
 

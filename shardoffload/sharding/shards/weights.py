@@ -59,8 +59,7 @@ class WeightShard(Home):
         """Recasts what was written to the master."""
         self.assigned.require_unedited()
         if self._resting_is_stale:
-            self.wait()
-            self.last_read.synchronize()
+            self.wait()  # The write has waited for the last upload, and none has started since.
             self.resting.open().copy_(self.master.open())
             self._resting_is_stale = False
 
