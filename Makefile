@@ -44,7 +44,8 @@ bench: $(VENV)/.peers
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.compare $(ARGS)
 
 test-gpu: $(VENV)/.installed
-	$(BIN)/pytest tests/gpu -m '' $(ARGS)
+	$(BIN)/pytest tests/gpu -m 'not gpu' $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m gpu $(ARGS)
 
 # Few runs of few steps, because each system takes about half a minute to build a model of this size.
 bench-gpu: GPU_BENCH = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.compare --rounds 1 --steps 3

@@ -17,13 +17,13 @@ from shardoffload.sharding import ShardedModule
 class ShardedOffloadModel(ShardedModule):
     """Shards a model's weights, gradients and optimizer state over the ranks, and keeps them on the host.
 
-    It joins the default process group, creates it from torchrun's environment if there is none, and is
+    It joins the default process group, creates it from the launcher's environment if there is none, and is
     a single rank under plain `python`. Rank 0's weights and buffers are the starting point.
 
     Args:
         module: the model, which is changed in place.
         device: where forward and backward run. Default: this rank's GPU, else the CPU.
-        compute_dtype: the dtype of gathered weights and floating-point inputs. Default: each one's own.
+        compute_dtype: the dtype of gathered weights. Default: each one's own. Inputs are cast where they meet them.
         no_split_module_classes: classes or class names to gather as one unit. Default: found from the model.
         placement: where shards live, and how much memory there is.
         process_group: the ranks that train together.

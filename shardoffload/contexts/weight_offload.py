@@ -10,7 +10,6 @@ from shardoffload.buckets import DeviceLike
 from shardoffload.contexts.blocks import lay_out_blocks
 from shardoffload.contexts.hook_context import HookContext
 from shardoffload.contexts.host_copy import HostCopy
-from shardoffload.contexts.module_hooks import moved
 from shardoffload.contexts.plain_model import (
     Signature,
     are_already_offloaded,
@@ -21,6 +20,7 @@ from shardoffload.contexts.plain_model import (
 from shardoffload.memory import Device
 from shardoffload.meter import Meter
 from shardoffload.offload.activations import SavedTensorOffloadContext
+from shardoffload.offload.arguments import moved_to
 from shardoffload.offload.downloads import shared_device
 from shardoffload.offload.engine import Engine
 from shardoffload.plan import ClassesOrNames, find_units, lay_out
@@ -64,6 +64,7 @@ class ForwardBackwardOffloadHookContext(HookContext):
         self._device = shared_device(device if enable else "cpu")
         self._no_split, self._num_block, self._strategy = no_split_module_classes or (), num_block, strategy
         self._planned_for: Signature | None = None
+        self._moves: list[ExitStack] = []  # of the arguments of each call in progress
 
     def _install(self, undo: ExitStack) -> None:
         if not self._enable or are_already_offloaded(modules := list(self._model.modules())):
@@ -76,6 +77,8 @@ class ForwardBackwardOffloadHookContext(HookContext):
         undo.callback(move_buffers, self._model, torch.device("cpu"))
         move_buffers(self._model, self._device.torch_device)
         undo.enter_context(self._model.register_forward_pre_hook(self._move_inputs, with_kwargs=True, prepend=True))
+        undo.enter_context(self._model.register_forward_hook(self._return_inputs, always_call=True))
+        undo.callback(self._moves.clear)
         undo.enter_context(reading_through(self._borrow, modules))
         undo.callback(self._engine.detach)
         self._engine.attach(self._model, self._require_unchanged)
@@ -107,7 +110,12 @@ class ForwardBackwardOffloadHookContext(HookContext):
             )
 
     def _move_inputs(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
-        return moved((args, kwargs), self._device.torch_device)
+        self._moves.append(ExitStack())
+        return self._moves[-1].enter_context(moved_to(self._device.torch_device, (args, kwargs)))
+
+    def _return_inputs(self, *_: Any) -> None:
+        if self._moves:
+            self._moves.pop().close()
 
     def _borrow(self, parameter: Tensor | None) -> Tensor | None:
         if (place := self._places.get(id(parameter))) and self._engine.in_a_call:

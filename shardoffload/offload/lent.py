@@ -60,12 +60,12 @@ class LentWeight(nn.Parameter):
 
     # To autograd, and to the compiler, it is the output of its loan. To programs it is a leaf, like its parameter.
 
-    @property  # type: ignore[override]
-    def is_leaf(self) -> bool:
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
         return self.grad_fn is None
 
-    @property  # type: ignore[override]
-    def grad_fn(self) -> Any:
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
         return super().grad_fn if torch_private.is_tracing() else None
 
     @property  # type: ignore[override]

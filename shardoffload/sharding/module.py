@@ -18,12 +18,13 @@ from shardoffload.memory import Device
 from shardoffload.memory.host import claim_fair_share_of_cores
 from shardoffload.meter import Meter, StepSummary
 from shardoffload.offload import map_tensors, tensors_in
+from shardoffload.offload.arguments import moved_to
 from shardoffload.plan import ClassesOrNames, MemoryReport, Placement, automatic_groups, lay_out, master_dtype
 from shardoffload.sharding.agreement import require_same, require_shardable, together
 from shardoffload.sharding.build import shard_model
 from shardoffload.sharding.copies import copies_on_first_rank, gathering_batches
+from shardoffload.sharding.direct_calls import cover_direct_calls
 from shardoffload.sharding.foreign import refuse_foreign_trainers
-from shardoffload.sharding.inputs import cover_direct_calls, moved_to
 from shardoffload.sharding.mixed_dtypes import MixedDtypes
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.shards.clipping import clip

@@ -108,7 +108,7 @@ def test_clipping_some_parameters_leaves_the_others():
 
 def train_with(**keywords):
     expected = Script(Accelerator, tiny_llama(), **keywords).epoch()
-    ours = Script(ShardedOffloadAccelerator, tiny_llama(), **keywords)
+    ours = Script(ShardedOffloadAccelerator, tiny_llama(), compute_dtype=None, **keywords)
     assert_close(ours.epoch(), expected)
     return ours
 
@@ -123,6 +123,20 @@ def autocast():
 
 def test_mixed_precision_is_autocast_as_under_ddp():
     on_two_ranks(autocast)
+
+
+def implied_dtypes():
+    def dtype_for(module, **keywords):
+        return Script(ShardedOffloadAccelerator, module, **keywords).model.dtype
+
+    assert dtype_for(tiny_llama()) == torch.float32
+    assert dtype_for(tiny_llama(), mixed_precision="bf16") == torch.bfloat16
+    assert dtype_for(tiny_llama(), mixed_precision="bf16", compute_dtype=None) == torch.float32
+    assert dtype_for(tiny_llama().double(), mixed_precision="bf16") == torch.float64
+
+
+def test_mixed_precision_implies_the_compute_dtype():
+    on_two_ranks(implied_dtypes)
 
 
 def compiled(folder):

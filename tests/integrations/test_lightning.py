@@ -156,10 +156,15 @@ def use_precision(folder, precision):
 
     # One step, because a second would round nearly equal weights to different 16-bit numbers.
     stock = fit("ddp", folder / "ddp", Module(), max_steps=1, **options())
-    ours = fit(ShardedOffloadStrategy(), folder / "ours", Module(), max_steps=1, **options())
+    ours = fit(ShardedOffloadStrategy(compute_dtype=None), folder / "ours", Module(), max_steps=1, **options())
     assert_close(ours.lightning_module.losses, stock.lightning_module.losses)
     assert_close(weights_of(ours.lightning_module), weights_of(stock.lightning_module))
     assert precision != "scaled" or type(ours.precision_plugin.scaler) is shardoffload.GradScaler
+
+    implied = fit(ShardedOffloadStrategy(), folder / "implied", Module(), max_steps=1, **options())
+    dtypes = {"bf16-mixed": torch.bfloat16, "64-true": torch.float64, "scaled": torch.float16}
+    assert implied.strategy.sharded_model.dtype == dtypes[precision]
+    assert_close(implied.lightning_module.losses, stock.lightning_module.losses, rtol=2**-7, check_dtype=False)
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "64-true", "scaled"])

@@ -60,7 +60,7 @@ def use_impossible_settings(folder):
     with pytest.raises(RuntimeError, match="even_batches=True"):
         accelerator.join_uneven_inputs([])
     with pytest.raises(ValueError, match="computes on cpu, but its batches go to cuda:1"):
-        adapting.shard_once(accelerator.prepare(tiny_llama()), torch.device("cuda:1"), {})
+        adapting.shard_once(accelerator.prepare(tiny_llama()), torch.device("cuda:1"), {}, None)
 
 
 def test_impossible_settings_are_refused(tmp_path):

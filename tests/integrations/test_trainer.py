@@ -176,7 +176,7 @@ def compute_in_bf16(folder):
     assert found["weights"]["linear.weight"].dtype == torch.float32
 
 
-def test_a_plain_module_gets_its_inputs_in_the_compute_dtype(tmp_path):
+def test_a_plain_modules_fp32_inputs_meet_its_bf16_weights(tmp_path):
     on_two_ranks(compute_in_bf16, tmp_path)
 
 

@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from shardoffload import ShardedOffloadModel
+from shardoffload import ModelOffloadHookContext, ShardedOffloadModel
 from tests.reference import SETUPS, Block, on_device, wrap_with_reference
 from tests.scenarios.architectures import text_for
 from tests.scenarios.harness import everywhere, on_ranks
@@ -67,6 +67,16 @@ def test_what_forward_does_to_its_arguments_reaches_the_caller(setup):
     assert len(history) == 2 and history[0] is first and memory.last is history[1]
     assert memory.notes == {"seen": 2}
     assert total.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("setup", ["strict"])
+@on_ranks(1)
+def test_an_offload_context_hands_changes_back_too(setup):
+    history = [features_for(0, 0)]
+    module = Calling(7, 1)
+    with ModelOffloadHookContext(module, device=SETUPS[setup]()["device"]):
+        module(lambda layer, rows: rows.append(nn.Linear.forward(layer, rows[0])), history)
+    assert [each.device.type for each in history] == ["cpu", "sim"]
 
 
 class Mixing(nn.Module):

@@ -172,7 +172,7 @@ def test_one_scaler_for_two_optimizers_and_a_plain_parameter(setup, scaler):
 
 
 @everywhere
-def test_inputs_are_cast_to_the_compute_dtype(setup):
+def test_fp32_inputs_meet_float64_weights(setup):
     model, masters = wrap_with_reference(perceptron(7, 11, 3), setup, compute_dtype=torch.float64)
     reference = masters.double()
     torch.testing.assert_close(model(features_for(0, 0)), reference(features_for(0, 0).double()))

@@ -1,15 +1,14 @@
 """Brings a call's arguments to the compute device, and changes nothing else about them, not even their dtype."""
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardoffload import torch_private
-from shardoffload.offload import Engine, map_tensors, tensors_in
-from shardoffload.sharding.mixed_dtypes import MixedDtypes
+from shardoffload.offload.nested import map_tensors
 
 
 @contextmanager
@@ -24,20 +23,6 @@ def moved_to(device: torch.device, arguments: Any) -> Iterator[Any]:
         yield map_tensors(move.tensor, arguments, move.note_container)
     finally:
         move.write_back()
-
-
-def cover_direct_calls(model: nn.Module, engine: Engine, mixed_dtypes: MixedDtypes) -> None:
-    """Frameworks call the module or its parts without the wrapper, and their inputs must meet the weights too."""
-
-    def covered(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if engine.active or torch_private.in_backward():  # An outer call has decided.
-            return call(*args, **kwargs)
-        with mixed_dtypes.allowed_for(tensors_in((args, kwargs))):
-            return call(*args, **kwargs)
-
-    if mixed_dtypes.compute_dtype:
-        for module in engine.hooked_modules(model).values():
-            torch_private.wrap_call(module, covered)
 
 
 class _Move:
