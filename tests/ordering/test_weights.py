@@ -41,6 +41,28 @@ def test_a_write_follows_the_update(mixed):
 
 
 @on_strict_ranks(1)
+def test_a_write_inside_a_forward_is_stored_after_a_prefetch_of_the_old_values():
+    class Halving(Layer):
+        def forward(self, hidden):
+            self.weight.mul_(0.5)
+            return super().forward(hidden)
+
+    class Routed(torch.nn.ModuleList):
+        def forward(self, hidden):
+            for position in self.route:
+                hidden = self[position](hidden)
+            return hidden
+
+    def stop_short_of_the_last_route(run):
+        """The second forward prefetches the layer that it has written, and never uses it."""
+        for route in ([2, 0, 1, 2], [2, 0, 1]):
+            run.layers.route = route
+            run.evaluate()
+
+    compare(stop_short_of_the_last_route, lambda: Routed([*layers(2), Halving()]))
+
+
+@on_strict_ranks(1)
 def test_a_write_is_not_recast_while_an_update_is_recasting():
     """Both would write the weights that get gathered, and the older values could come last."""
     run = ShardedRun(layers(1), mixed=True)

@@ -59,7 +59,7 @@ class WeightShard(Home):
         """Recasts what was written to the master."""
         self.assigned.require_unedited()
         if self._resting_is_stale:
-            self.wait()  # The write has waited for the last upload, and none has started since.
+            self.wait()  # Uploads need no wait: a write has waited for them, and an undo changes no byte they read.
             self.resting.open().copy_(self.master.open())
             self._resting_is_stale = False
 
