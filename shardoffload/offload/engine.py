@@ -34,13 +34,12 @@ from shardoffload.meter import Meter
 from shardoffload.offload.backward import expose_backward_errors, however_backward_ends
 from shardoffload.offload.interfaces import GradientSink, Passes, WeightSource
 from shardoffload.offload.later_loans import follow_later_loans
-from shardoffload.offload.lent import Lender, LentWeight
-from shardoffload.offload.loan import Loan, Slot, reclaim, slots_of, track
 from shardoffload.offload.nested import tensors_in
+from shardoffload.offload.open_loans import OpenLoans
 from shardoffload.offload.residency import Buckets, Phase, Residency
 from shardoffload.offload.saved import SavedTensorHooks, hooks_that_drop_weights, mark_as_lent
 from shardoffload.offload.unsent import UnsentGradients
-from shardoffload.plan import BucketLayout, Layout
+from shardoffload.plan import Layout
 
 
 @dataclass
@@ -57,7 +56,7 @@ class _Call:
 class Engine:
     """Follows a model through forward and backward, and has each unit's weights in its modules when they are needed.
 
-    It owns the loans, and says when a pass starts and ends. `Residency` owns the gathered buffers, and
+    It says when a pass starts and ends. `Residency` owns the gathered buffers, `OpenLoans` the lent weights, and
     `UnsentGradients` the whole gradients. Once a pass has ended, however it did, the modules hold their own
     parameters again. `kept` and `resident` are buckets that stay on the device, as `Residency` explains.
     """
@@ -79,8 +78,7 @@ class Engine:
         self._sink = sink
         self._passes = passes
         self._meter = meter
-        self._slots = [slots_of(model, bucket) for bucket in layout.buckets]
-        self._lenders = [self._lenders_of(model, bucket) for bucket in layout.buckets]
+        self._loans = OpenLoans(model, layout, source, sink, self._receive)
         self._residency = Residency(layout, source, meter, kept, resident)
         self._residency.expect(name for name, _ in model.named_modules())
         self._unsent = UnsentGradients(layout, sink, passes)
@@ -88,20 +86,10 @@ class Engine:
         self._saved_tensor_hooks = saved_tensor_hooks or (SavedTensorHooks() if self._drops_weights else nullcontext())
 
         self._calls: list[_Call] = []
-        self._loans: dict[int, Loan] = {}
-        self._taken_slots: list[Slot] = []  # by `torch.func.functional_call`, when their loans ended
         self._forward: ExitStack | None = None
         self._backward: Callable | None = None  # while one is open, stops listening for its end
         self._handles: list[RemovableHandle] = []
         self._check: Callable[[], Callable[[], None] | None] = lambda: None
-
-    def _lenders_of(self, model: nn.Module, bucket: BucketLayout) -> list[Lender]:
-        versions = self._source.versions(bucket.index)
-        track_one = partial(self._track_one, bucket.index)
-        return [
-            Lender(member.name, model.get_parameter(member.name), position, versions, track_one)
-            for position, member in enumerate(bucket.members)
-        ]
 
     @property
     def active(self) -> bool:
@@ -166,7 +154,7 @@ class Engine:
             torch_private.wrap_call(module, self._guarded_call)
 
     def follow_requires_grad(self, bucket: int, position: int) -> None:
-        self._lenders[bucket][position].follow_requires_grad()
+        self._loans.lenders[bucket][position].follow_requires_grad()
 
     @uninterruptible
     def borrow(self, bucket: int, position: int, keep_others: bool = False) -> Tensor:
@@ -178,7 +166,8 @@ class Engine:
             inside_a_unit = not self._needed_by_calls().isdisjoint(self._residency.current)
             if bucket not in self._loans and not (inside_a_unit or keep_others):
                 self._arrive_at(*self._residency.needed_with(bucket), _computing_phase())
-            return self._lend(bucket).weights[position]
+            self._lend(bucket)
+            return self._loans.weight(bucket, position)
 
     def notice_backward(self) -> None:
         """Opens the pass if backward has got here by a way that no hook announced, such as a penalty."""
@@ -337,31 +326,17 @@ class Engine:
             self._end_loans(keep)
             self._residency.move_to((unit, phase), buckets, keep)
 
-    def _lend(self, bucket: int) -> Loan:
+    def _lend(self, bucket: int) -> None:
         if bucket not in self._loans:
             arrival = self._residency.take(bucket)
             if not self._source.in_place(bucket):
                 mark_as_lent(arrival.buffer, partial(self._fetch_again, bucket))
-            self._loans[bucket] = Loan(self._lenders[bucket], arrival.views, self._slots[bucket])
-            self._track(bucket, self._loans[bucket].weights)
-        return self._loans[bucket]
-
-    def _track(self, bucket: int, weights: list[LentWeight]) -> None:
-        track(weights, self._sink.anchors(bucket), partial(self._receive, bucket, torch_private.in_backward()))
-
-    def _track_one(self, bucket: int, weight: LentWeight) -> None:
-        self._track(bucket, [weight])
+            self._loans.open(bucket, arrival.views)
 
     def _end_loans(self, keep: Collection[int]) -> None:
-        """Loans outlast their unit's call, so that neighbours in one bucket share one."""
-        ended = {bucket: self._loans.pop(bucket) for bucket in list(self._loans) if bucket not in keep}
-        for loan in ended.values():
-            self._taken_slots += loan.end()
-        while self._taken_slots and not self._calls:
-            reclaim(self._taken_slots.pop())
-        for bucket, loan in ended.items():
-            for position, count in loan.writes().items():
-                self._source.keep_write(bucket, position, loan.weights[position].detach(), count)
+        self._loans.end_all_but(keep)
+        if not self._calls:
+            self._loans.reclaim_slots()
 
     def _needed_by_calls(self) -> set[int]:
         return {bucket for call in self._calls for bucket in call.buckets}
