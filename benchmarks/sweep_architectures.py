@@ -2,8 +2,9 @@
 
     python -m benchmarks.sweep_architectures sweep.json
 
-Each model takes two steps on two ranks beside a simulated device, and then generates. Results are saved
-as they come, so the same command resumes. A model that plain PyTorch cannot train at this size is skipped.
+Each model runs on two ranks beside a simulated device, in three variants. It takes two steps in fp32, two steps with
+LoRA on all linear layers, and one forward and backward in bf16, and generates after each. A variant that plain
+PyTorch cannot train at this size is skipped. Results are saved as they come, so the same command resumes.
 """
 
 import argparse
@@ -12,6 +13,8 @@ import json
 import time
 import warnings
 from collections import Counter
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -22,7 +25,16 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from shardoffload.testing import SimulatedDevice
 from tests.ranks import close_shared_ranks, run_on_ranks
 from tests.reference import wrap_with_reference
-from tests.scenarios.architectures import loss_on, small_settings, text_for, train_alike
+from tests.scenarios.architectures import (
+    WRITING,
+    backward_alike_in_bf16,
+    cast_as_laid_out,
+    loss_on,
+    small_settings,
+    text_for,
+    train_alike,
+    with_lora,
+)
 
 MOST_PARAMETERS = 20_000_000
 # Some configs tie one size to another, so each of these is tried in turn as the sizes to leave alone.
@@ -30,7 +42,7 @@ LAYER_COUNTS = ("num_hidden_layers", "num_layers")
 HEAD_SIZES = ("head_dim", "qk_head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
 LEFT_ALONE = [(), LAYER_COUNTS, HEAD_SIZES, LAYER_COUNTS + HEAD_SIZES]
 # What plain transformers needs besides, where a default config is incomplete or does not shrink evenly.
-SETTINGS = {
+SETTINGS = WRITING | {
     "bailing_hybrid": {"use_cache": False, "n_group": 1, "topk_group": 1},
     "bamba": {"attn_layer_indices": [1]},
     "dbrx": {
@@ -39,11 +51,10 @@ SETTINGS = {
     },
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 64},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
-    "kimi_linear": {"use_cache": False, "num_experts_per_token": 2},
+    "kimi_linear": {"use_cache": False, "num_experts_per_token": 2, "linear_head_dim": 16, "linear_num_heads": 2},
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 4},
@@ -74,8 +85,7 @@ def build_small(name, keep):
         raise ValueError(f"it still has {count:,} parameters")
     torch.manual_seed(0)
     module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
-    if not trains(copy.deepcopy(module)):
-        raise ValueError("its gradients are not finite")
+    check_that_it_trains(module)
     return module
 
 
@@ -90,7 +100,8 @@ def trains_with_checkpointing(module):
 
 
 def generate(model):
-    return model.eval().generate(text_for(0, 0)["input_ids"], max_new_tokens=1 + dist.get_rank(), do_sample=False)
+    prompt = text_for(0, 0)["input_ids"]
+    return model.eval().generate(input_ids=prompt, max_new_tokens=1 + dist.get_rank(), do_sample=False)
 
 
 def works_plainly(action, module):
@@ -100,49 +111,124 @@ def works_plainly(action, module):
         return False
 
 
-def compare(name):
-    transformers.logging.set_verbosity_error()
-    warnings.simplefilter("ignore")
+class PlainFailure(Exception):
+    """Plain PyTorch cannot run a variant, so there is nothing to compare it with."""
+
+
+@contextmanager
+def running_plainly():
+    try:
+        yield
+    except Exception as error:
+        raise PlainFailure(repr(error)) from error
+
+
+def check_that_it_trains(module):
+    if not trains(copy.deepcopy(module)):
+        raise ValueError("its gradients are not finite")
+
+
+@lru_cache(maxsize=1)
+def first_that_builds(name):
+    """The small model, which all variants copy, or else why the first attempt failed."""
     reasons = []
     for keep in LEFT_ALONE:
         try:
-            module = build_small(name, keep)
-            break
+            return build_small(name, keep)
         except Exception as error:
             reasons.append(repr(error))
-    else:
-        return "skipped", reasons[0]
-    checkpointing, generation = (works_plainly(each, module) for each in (trains_with_checkpointing, generate))
+    return reasons[0]
+
+
+def compare_generation(model, reference):
+    """Returns whether the plain model can generate on every rank."""
+    if not all(model.ranks.gather("agree to generate", works_plainly(generate, reference))):
+        return False
+    assert torch.equal(generate(model), generate(reference)), "the generated tokens differ"
+    for (name, ours), theirs in zip(model.named_parameters(), reference.parameters(), strict=True):
+        assert torch.equal(ours.whole().to(theirs.dtype), theirs), f"{name} differs after generating"
+    return True
+
+
+def compare_in_fp32(module):
+    checkpointing = works_plainly(trains_with_checkpointing, module)
     model, reference = wrap_with_reference(module, device=SimulatedDevice())
     with torch.no_grad():  # Some models rebuild layers on their first call, which draws random numbers.
         torch.testing.assert_close(*(loss_on(text_for)(each, 0, 0) for each in (model, reference)))
     train_alike(model, reference, loss_on(text_for), checkpointing)
-    if generation := all(model.ranks.gather("agree to generate", generation)):
-        assert torch.equal(generate(model), generate(reference)), "the generated tokens differ"
-    return "matches", "trained" + ", checkpointed" * checkpointing + ", generated" * generation
+    return "trained" + ", checkpointed" * checkpointing + ", generated" * compare_generation(model, reference)
 
 
-def main():
+def compare_with_lora(module):
+    with running_plainly():
+        module = with_lora(module)
+        check_that_it_trains(module)
+    return compare_in_fp32(module)
+
+
+def compare_in_bf16(module):
+    model, reference = wrap_with_reference(module, device=SimulatedDevice(), compute_dtype=torch.bfloat16)
+    cast_as_laid_out(reference, model.layout)
+    with running_plainly():
+        check_that_it_trains(reference)
+    with torch.no_grad():
+        torch.testing.assert_close(*(loss_on(text_for)(each, 0, 0) for each in (model, reference)), rtol=0, atol=0)
+    backward_alike_in_bf16(model, reference, loss_on(text_for))
+    return "trained" + ", generated" * compare_generation(model, reference)
+
+
+VARIANTS = {"fp32": compare_in_fp32, "lora": compare_with_lora, "bf16": compare_in_bf16}
+
+
+def compare(name, variant):
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    built = first_that_builds(name)
+    if isinstance(built, str):
+        return "skipped", built
+    try:
+        return "matches", VARIANTS[variant](copy.deepcopy(built))
+    except PlainFailure as reason:
+        return "skipped", str(reason)
+
+
+def result_on_ranks(name, variant):
+    try:
+        return run_on_ranks(2, compare, name, variant)[0]
+    except (AssertionError, EOFError) as error:
+        return "fails", str(error)
+
+
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results", type=Path, help="a JSON file to keep the results in")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no model after this long")
-    parser.add_argument("--again", nargs="+", default=[], help="model types, or outcomes such as 'fails', to repeat")
-    options = parser.parse_args()
-    results = json.loads(options.results.read_text()) if options.results.exists() else {}
-    results = {name: result for name, result in results.items() if not {name, result[0]} & set(options.again)}
+    parser.add_argument("--only", nargs="+", help="the model types to try, instead of all")
+    parser.add_argument(
+        "--again", nargs="+", default=[], help="model types, variants, or outcomes such as 'fails', to repeat"
+    )
+    return parser.parse_args()
+
+
+def main():
+    options = parse_options()
+    saved = json.loads(options.results.read_text()) if options.results.exists() else {}
+    results = {variant: saved.get(variant, {}) for variant in VARIANTS}
     # Several model types can share one class.
     names = {model_class: name for name, model_class in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}.values()
     deadline = time.monotonic() + options.seconds
-    for name in (name for name in names if name not in results and time.monotonic() < deadline):
-        try:
-            results[name] = run_on_ranks(2, compare, name)[0]
-        except (AssertionError, EOFError) as error:
-            results[name] = "fails", str(error)
-        options.results.write_text(json.dumps(results, indent=1))
-        print(name, results[name][0], sep=": ", flush=True)
-    outcomes = Counter(outcome for outcome, _ in results.values())
-    print(f"transformers {transformers.__version__}, {len(results)} of {len(names)} classes: {dict(outcomes)}")
-    return outcomes["fails"] > 0
+    for name in (name for name in options.only or names if time.monotonic() < deadline):
+        for variant, by_name in results.items():
+            if name in by_name and not {name, variant, by_name[name][0]} & set(options.again):
+                continue
+            by_name[name] = result_on_ranks(name, variant)
+            options.results.write_text(json.dumps(results, indent=1))
+            print(f"{name}, {variant}: {by_name[name][0]}", flush=True)
+    outcomes = {variant: Counter(outcome for outcome, _ in by_name.values()) for variant, by_name in results.items()}
+    print(f"transformers {transformers.__version__} has {len(names)} classes.")
+    for variant, counts in outcomes.items():
+        print(f"{variant}: {dict(counts)}")
+    return any(counts["fails"] for counts in outcomes.values())
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Builds any transformers model small, and compares its training with plain PyTorch's."""
 
+import peft
 import torch
+import torch.distributed as dist
 import transformers
 
 from tests.reference import assert_same_gradients, backward_on_both, sgd
@@ -26,6 +28,11 @@ SMALL = {
     128: "max_position_embeddings n_positions",
 }
 SIZES = {name: size for size, names in SMALL.items() for name in names.split()}
+# These models write their weights in forward. At small sizes, their default settings would change no value.
+WRITING = {
+    "gemma3n_text": {"altup_coef_clip": 0.01, "num_kv_shared_layers": 0, "intermediate_size": 64},
+    "rwkv": {"rescale_every": 1},
+}
 
 
 def small_settings(config, keep=()):
@@ -39,6 +46,20 @@ def small_settings(config, keep=()):
         elif key.endswith(("_token_id", "_token_index")) and isinstance(value, int):
             settings[key] = min(value, 1)
     return settings
+
+
+def with_lora(module):
+    """Random adapters on every linear layer. PEFT's default of zeros would leave half of the gradients zero."""
+    torch.manual_seed(0)
+    return peft.get_peft_model(module, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+
+
+def cast_as_laid_out(reference, layout):
+    """Gives each of a plain model's parameters the dtype that the wrapped model computes it in."""
+    for bucket in layout.buckets:
+        for member in bucket.members:
+            parameter = reference.get_parameter(member.name)
+            parameter.data = parameter.data.to(bucket.compute_dtype)
 
 
 def text_for(step, rank):
@@ -70,3 +91,26 @@ def train_alike(model, reference, loss_of, checkpointing):
             for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
                 torch.testing.assert_close(whole := ours.whole(), theirs.cpu())
                 theirs.copy_(whole)  # Or rounding could send a token to another expert in the next step.
+
+
+def backward_alike_in_bf16(model, reference, loss_of):
+    """The loss has the same bits. Only the sum of the ranks' gradients may be rounded, once for each rank."""
+    size = dist.get_world_size()
+    loss = loss_of(model, 0, dist.get_rank())
+    loss.backward()
+    by_rank = []
+    for rank in range(size):
+        plain_loss = loss_of(reference, 0, rank)
+        if rank == dist.get_rank():
+            torch.testing.assert_close(loss, plain_loss, rtol=0, atol=0)
+        plain_loss.backward()
+        by_rank.append([each.grad for each in reference.parameters()])
+        reference.zero_grad()
+    for (name, parameter), *gradients in zip(model.named_parameters(), *by_rank, strict=True):
+        parts = [each.float().cpu() for each in gradients if each is not None]
+        assert (parameter.grad is not None) == bool(parts), name
+        if parts and parameter.numel():
+            tolerance = size * max(part.abs().max().item() for part in parts) * 2**-8
+            difference = (parameter.grad.whole() - sum(parts) / size).abs().max().item()
+            assert difference <= tolerance, f"the gradient of {name} is off by {difference}, more than {tolerance}"
+    model.zero_grad()

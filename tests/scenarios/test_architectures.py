@@ -10,7 +10,16 @@ from transformers import AutoConfig
 from shardoffload import ShardedOffloadModel
 from shardoffload.testing import SimulatedDevice
 from tests.reference import assert_emptied, wrap_with_reference
-from tests.scenarios.architectures import loss_on, small_settings, text_for, train_alike
+from tests.scenarios.architectures import (
+    WRITING,
+    backward_alike_in_bf16,
+    cast_as_laid_out,
+    loss_on,
+    small_settings,
+    text_for,
+    train_alike,
+    with_lora,
+)
 from tests.scenarios.harness import everywhere, on_ranks
 
 IMAGE_TOKEN = 1
@@ -45,6 +54,8 @@ ARCHITECTURES = {
         text_for,
         {"decoder_start_token_id": 0, "num_experts": 9, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
     ),
+    "gemma3n_text": ("AutoModelForCausalLM", text_for, WRITING["gemma3n_text"]),
+    "rwkv": ("AutoModelForCausalLM", text_for, WRITING["rwkv"]),
     "llava": ("AutoModelForImageTextToText", images_on_one_rank, {}),
     "vit": ("AutoModelForImageClassification", images_for, {}),
     "resnet": ("AutoModelForImageClassification", images_for, {"hidden_sizes": [16, 32], "depths": [1, 1]}),
@@ -55,7 +66,10 @@ ARCHITECTURES = {
 def build(name, **settings):
     auto_class, _, its_own = ARCHITECTURES[name]
     config = AutoConfig.for_model(name, **small_settings(AutoConfig.for_model(name)) | its_own | settings)
-    return getattr(transformers, auto_class).from_config(config).train()
+    module = getattr(transformers, auto_class).from_config(config).train()
+    if name == "rwkv":  # Its tiny embeddings get gradients so large that the order of a sum of three shows.
+        torch.nn.init.normal_(module.get_input_embeddings().weight)
+    return module
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -81,7 +95,23 @@ def test_peft_adapters_with_checkpointing_and_switched_off(setup, reentrant):
     train_alike(model, reference, loss_of, checkpointing=False)
 
 
-@pytest.mark.parametrize(("name", "options"), [("llama", {}), ("t5", {"num_beams": 2}), ("gpt2", {"do_sample": True})])
+@everywhere
+def test_lora_on_the_stacked_weights_of_experts(setup):
+    model, reference = wrap_with_reference(with_lora(build("mixtral")), setup)
+    train_alike(model, reference, loss_on(text_for), checkpointing=True)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3n_text"])
+@everywhere
+def test_bf16_gives_the_bits_of_a_plain_model_in_bf16(setup, name):
+    model, reference = wrap_with_reference(build(name), setup, compute_dtype=torch.bfloat16)
+    cast_as_laid_out(reference, model.layout)
+    backward_alike_in_bf16(model, reference, loss_on(text_for))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("llama", {}), ("t5", {"num_beams": 2}), ("gpt2", {"do_sample": True}), ("rwkv", {})]
+)
 @everywhere
 def test_generating_different_lengths_between_steps(setup, name, options):
     model, reference = wrap_with_reference(build(name), setup)
