@@ -101,8 +101,8 @@ def child_slots(module: nn.Module) -> dict[str, Any]:
 
 
 def registries(module: nn.Module) -> dict[str, Any]:
-    """The attributes in which a module lists its children, parameters and buffers."""
-    names = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+    """The attributes in which a module lists its children, parameters, buffers and what to run after a load."""
+    names = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "_load_state_dict_post_hooks")
     return {name: getattr(module, name) for name in names}
 
 

@@ -73,6 +73,7 @@ class Sequencer:
         self.phases: list[str] = []  # the open region, and those nested in it
         self.module_name = ""
         self.differentiable = False  # whether this region's result is; once it has ended, on any rank
+        self.stepping = False  # whether an optimizer is taking a step that the ranks have agreed on
         self._writes: Counter[tuple[str, str]] = Counter()  # since the last meeting
         self._tree = Tree(group, self._position) if group is not None and self.size > 1 else None
         self.hosts = self._tree.hosts if self._tree else [""]
@@ -103,6 +104,10 @@ class Sequencer:
     def note_write(self, what: str, how: str) -> None:
         """Has the next meeting check that every rank made this write."""
         self._writes[what, how] += 1
+
+    @property
+    def has_unchecked_writes(self) -> bool:
+        return bool(self._writes)
 
     @uninterruptible
     def meet(self, purpose: str, value: Any = None, combine: Combine = lambda mine, _: mine) -> Any:
@@ -150,6 +155,7 @@ class Sequencer:
                 participant.before_region()
             self.meet(f"start {phase}")
             self.differentiable = False
+            self.stepping = False  # A step that raised has not said that it ended.
         self.phases.append(phase)
 
     def leave(self, failure: str | None = None) -> None:

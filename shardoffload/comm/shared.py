@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor
 
 from shardoffload.comm.ranks import Ranks
-from shardoffload.memory.linux import MAP_NORESERVE
+from shardoffload.memory.linux import MAP_NORESERVE, has_written_pages
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class SharedRegion:
     values: Tensor
     private: Tensor
     drop_private_writes: Callable[[], None]
+
+    def has_private_writes(self) -> bool:
+        return has_written_pages(self.private.data_ptr(), self.private.nbytes)
 
 
 def map_shared(ranks: Ranks, nbytes: int) -> tuple[mmap.mmap, mmap.mmap] | None:

@@ -4,6 +4,9 @@ import ctypes
 import mmap
 import os
 from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
 
 libc = ctypes.CDLL(None)  # Unlike `mmap`'s methods, its calls let go of the interpreter's lock.
 
@@ -37,3 +40,12 @@ def map_over(pages: mmap.mmap, flags: int, descriptor: int, offset: int) -> None
 def punch_hole(descriptor: int, offset: int, nbytes: int) -> None:
     """Gives the memory of a range of a file back to the system."""
     libc.fallocate(descriptor, FALLOC_FL_PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(nbytes))
+
+
+def has_written_pages(address: int, nbytes: int) -> bool:
+    """Whether this process has written a copy-on-write mapping of a file. Some sandboxes do not tell."""
+    entries = b""
+    with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as file:
+        entries = os.pread(file.fileno(), -(-nbytes // mmap.PAGESIZE) * 8, address // mmap.PAGESIZE * 8)
+    flags = np.frombuffer(entries, np.uint64) >> np.uint64(61)  # "in memory", "swapped out" and "still the file's"
+    return bool(((flags == 0b100) | (flags == 0b010)).any())

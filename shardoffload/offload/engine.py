@@ -94,7 +94,12 @@ class Engine:
     @property
     def active(self) -> bool:
         """Whether the model is being called or differentiated."""
-        return bool(self._forward or self._backward) or any(call.is_forward for call in self._calls)
+        return self.in_a_pass or any(call.is_forward for call in self._calls)
+
+    @property
+    def in_a_pass(self) -> bool:
+        """Unlike `active`, it is false until a call has computed with a weight, or called a module."""
+        return bool(self._forward or self._backward)
 
     @property
     def in_a_call(self) -> bool:
@@ -166,7 +171,7 @@ class Engine:
             inside_a_unit = not self._needed_by_calls().isdisjoint(self._residency.current)
             if bucket not in self._loans and not (inside_a_unit or keep_others):
                 self._arrive_at(*self._residency.needed_with(bucket), _computing_phase())
-            self._lend(bucket)
+            self._lend(bucket, for_a_call=False)
             return self._loans.weight(bucket, position)
 
     def notice_backward(self) -> None:
@@ -208,7 +213,7 @@ class Engine:
                 return
             self._arrive_at(name, buckets, _computing_phase())
             for bucket in buckets:
-                self._lend(bucket)
+                self._lend(bucket, for_a_call=True)
         if self._drops_weights and (hooks := hooks_that_drop_weights()):
             hooks.__enter__()
             call.saved_tensor_hooks = hooks
@@ -323,15 +328,17 @@ class Engine:
         self._passes.module_name = unit
         if self._residency.is_a_move(buckets):
             keep = self._residency.staying(phase).union(buckets, self._needed_by_calls())
+            if phase is Phase.FORWARD:
+                keep.update(self._loans.held(ignoring=keep))
             self._end_loans(keep)
             self._residency.move_to((unit, phase), buckets, keep)
 
-    def _lend(self, bucket: int) -> None:
+    def _lend(self, bucket: int, for_a_call: bool) -> None:
         if bucket not in self._loans:
             arrival = self._residency.take(bucket)
             if not self._source.in_place(bucket):
                 mark_as_lent(arrival.buffer, partial(self._fetch_again, bucket))
-            self._loans.open(bucket, arrival.views)
+            self._loans.open(bucket, arrival.views, for_a_call)
 
     def _end_loans(self, keep: Collection[int]) -> None:
         self._loans.end_all_but(keep)

@@ -41,6 +41,16 @@ class Lender:
                     torch_private.become(weight, self._untracked(Tensor.detach(weight)))
                 self._track(weight)
 
+    def data_of(self, tensor: Tensor) -> Tensor:
+        """The `.data` of a lent weight or of a view of one, whose writes are counted."""
+        counter = self.versions.of_data(self.position)
+        with torch.inference_mode(False):
+            return self.noted(torch_private.sharing_version(counter, Tensor.detach(tensor)))
+
+    def noted(self, alias: Tensor) -> Tensor:
+        self.aliases = _alive_and(self.aliases, alias)
+        return alias
+
     def _untracked(self, values: Tensor) -> "LentWeight":
         weight = torch_private.parameter_sharing_version(LentWeight, self.versions.of_weights[self.position], values)
         weight.__dict__ = self.parameter.__dict__
@@ -96,13 +106,17 @@ class LentWeight(nn.Parameter):
         return self.lender.parameter.register_post_accumulate_grad_hook(hook)
 
     def detach(self) -> Tensor:
-        return self._noted(Tensor.detach(self))
+        return self.lender.noted(Tensor.detach(self))
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return counting_data(super().__getitem__(index))
+
+    def view(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        return counting_data(super().view(*args, **kwargs))
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        counter = self.lender.versions.of_data(self.lender.position)
-        with torch.inference_mode(False):
-            return self._noted(torch_private.sharing_version(counter, Tensor.detach(self)))
+        return self.lender.data_of(self)
 
     @data.setter
     def data(self, values: Tensor) -> None:
@@ -112,7 +126,10 @@ class LentWeight(nn.Parameter):
                 "it is a temporary copy. Resize or cast the model beforehand."
             )
         own = Tensor.detach(self)
-        if values is self or torch.equal(own, values):
+        if values.is_set_to(own):
+            return
+        if torch.equal(own, values):  # It counts, as rounding may have hidden a change. Backward need not notice.
+            torch.autograd.graph.increment_version(self.data)
             return
         # After `old = weight.data; weight.data = new`, a plain parameter's `old` still has the old values.
         for alias in (each() for each in self.lender.aliases):
@@ -133,9 +150,33 @@ class LentWeight(nn.Parameter):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
-    def _noted(self, alias: Tensor) -> Tensor:
-        self.lender.aliases = _alive_and(self.lender.aliases, alias)
-        return alias
+    def has_aliases(self) -> bool:
+        aliases = (each() for each in self.lender.aliases)
+        return any(each is not None and each.untyped_storage() is self.untyped_storage() for each in aliases)
+
+
+class _LentView(Tensor):
+    """What indexing or `view` makes of a lent weight. A write through a plain view's `.data` would not be counted."""
+
+    __torch_function__ = torch_private.no_torch_function
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        weight: Any = torch_private.viewed(self)
+        return weight.lender.data_of(self)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+
+
+def counting_data(result: Any) -> Any:
+    """If an operation's result is a view of a lent weight, has writes through its `.data` counted."""
+    if torch.compiler.is_compiling() or type(result) is not Tensor:
+        return result
+    if isinstance(torch_private.viewed(result), LentWeight):
+        result.__class__ = _LentView
+    return result
 
 
 def _alive_and(references: list[weakref.ref], newest: Tensor) -> list[weakref.ref]:

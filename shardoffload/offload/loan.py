@@ -1,5 +1,6 @@
 """Puts lent weights in a module's parameter slots for a while, and catches their gradients."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class Slot(NamedTuple):
     key: str
     position: int
     parameter: Tensor
+    is_tied: bool  # whether the member has other slots
 
 
 def slots_of(model: nn.Module, bucket: BucketLayout) -> list[Slot]:
@@ -31,7 +33,7 @@ def slots_of(model: nn.Module, bucket: BucketLayout) -> list[Slot]:
     for position, member in enumerate(bucket.members):
         for owner, _, key in (name.rpartition(".") for name in member.names):
             holder = torch_private.parameter_slots(model.get_submodule(owner))
-            slots.append(Slot(holder, key, position, holder[key]))
+            slots.append(Slot(holder, key, position, holder[key], is_tied=len(member.names) > 1))
     return slots
 
 
@@ -86,13 +88,21 @@ class Loan:
         self._slots = slots
         self._versions = lenders[0].versions
         self._counts = self._versions.read()
-        for holder, key, position, parameter in slots:
+        for holder, key, position, parameter, _ in slots:
             if holder.get(key) is parameter:  # What `torch.func.functional_call` has put there stays.
                 holder[key] = self.weights[position]
+        self._own_references = self._count_references()
+
+    def is_held(self) -> bool:
+        """Whether the program still has one of the weights, a view of one or its `.data`, and so might write it."""
+        return self._count_references() > self._own_references or any(map(LentWeight.has_aliases, self.weights))
+
+    def _count_references(self) -> int:
+        return sum(map(sys.getrefcount, self.weights))
 
     def end(self) -> list[Slot]:
         """Puts the parameters back, and returns the slots where it cannot, because something else is in them."""
-        for holder, key, position, parameter in self._slots:
+        for holder, key, position, parameter, _ in self._slots:
             if holder.get(key) is self.weights[position]:
                 holder[key] = parameter
         return [slot for slot in self._slots if slot.holder.get(slot.key) is not slot.parameter]

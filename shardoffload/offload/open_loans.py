@@ -38,9 +38,15 @@ class OpenLoans:
     def weight(self, bucket: int, position: int) -> LentWeight:
         return self._loans[bucket].weights[position]
 
-    def open(self, bucket: int, views: Sequence[Tensor]) -> None:
-        self._loans[bucket] = Loan(self.lenders[bucket], views, self._slots[bucket])
+    def open(self, bucket: int, views: Sequence[Tensor], for_a_call: bool) -> None:
+        # A loop over `parameters()` would meet a tied weight twice if borrowing it changed what its other slots hold.
+        slots = [slot for slot in self._slots[bucket] if for_a_call or not slot.is_tied]
+        self._loans[bucket] = Loan(self.lenders[bucket], views, slots)
         self._track(bucket, *self._loans[bucket].weights)
+
+    def held(self, ignoring: Collection[int]) -> list[int]:
+        """The buckets whose weights the program holds. Ending their loans would free nothing, and hide its writes."""
+        return [bucket for bucket, loan in self._loans.items() if bucket not in ignoring and loan.is_held()]
 
     def end_all_but(self, keep: Collection[int]) -> None:
         ended = {bucket: self._loans.pop(bucket) for bucket in list(self._loans) if bucket not in keep}

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardoffload.errors import RankError
 from shardoffload.sharding import ShardedParameter
@@ -15,7 +15,7 @@ _NOT_COMPARED = {"params", "param_names", "foreach", "fused"}
 
 @register_optimizer_step_pre_hook
 def _require_the_same_step(optimizer: Optimizer, *_: Any) -> None:
-    sharded = [each for group in optimizer.param_groups for each in group["params"] if type(each) is ShardedParameter]
+    sharded = _sharded_in(optimizer)
     if not sharded:
         return
     if any(engine.active for engine in {each.engine for each in sharded}):
@@ -39,6 +39,17 @@ def _require_the_same_step(optimizer: Optimizer, *_: Any) -> None:
                 f"{others[0].get(key)} on another. Nothing was updated. Give schedulers such as ReduceLROnPlateau the "
                 "mean of all ranks' losses, and change settings and gradients on every rank."
             )
+        ranks.sequencer.stepping = True
+
+
+@register_optimizer_step_post_hook
+def _end_the_step(optimizer: Optimizer, *_: Any) -> None:
+    for ranks in {each.shard.ranks for each in _sharded_in(optimizer)}:
+        ranks.sequencer.stepping = False
+
+
+def _sharded_in(optimizer: Optimizer) -> list[ShardedParameter]:
+    return [each for group in optimizer.param_groups for each in group["params"] if type(each) is ShardedParameter]
 
 
 def _as_text(value: Any) -> str:

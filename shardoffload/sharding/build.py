@@ -27,7 +27,9 @@ from shardoffload.sharding.agreement import together
 from shardoffload.sharding.autograd_hooks import hook_into_autograd
 from shardoffload.sharding.deferred import defer_large_gradients
 from shardoffload.sharding.exchange import Exchange
+from shardoffload.sharding.mixed_dtypes import is_written_for_16_bits
 from shardoffload.sharding.parameter import ShardedParameter
+from shardoffload.sharding.pass_writes import PassWrites
 from shardoffload.sharding.readiness import Readiness
 from shardoffload.sharding.shards.backlog import Backlog
 from shardoffload.sharding.shards.shard import Shard
@@ -70,7 +72,8 @@ def shard_model(
         shards = _allocate_shards(layout, plan, placement, shared, ranks, device, meter)
     tiers = shards[0].tiers
     transport = DeviceTransport(ranks, device, meter) if device.accelerator else _on_host(layout, boxes, ranks, tiers)
-    exchange = Exchange(shards, plan.machine, ranks, device, transport, meter)
+    writes = PassWrites(shards, ranks, is_written_for_16_bits(module))
+    exchange = Exchange(shards, plan.machine, ranks, device, transport, writes, meter)
     kept = [index for index, placed in enumerate(plan.tiers) if placed.keep_gathered]
     offloading = placement.activations == "cpu" and device.accelerator
     hooks = SavedTensorOffloadContext(device=device) if offloading else None

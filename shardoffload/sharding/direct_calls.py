@@ -6,11 +6,13 @@ from typing import Any
 from torch import nn
 
 from shardoffload import torch_private
-from shardoffload.offload import Engine, tensors_in
+from shardoffload.offload import tensors_in
 from shardoffload.sharding.mixed_dtypes import MixedDtypes
 
 
-def cover_direct_calls(model: nn.Module, engine: Engine, mixed_dtypes: MixedDtypes) -> None:
+def cover_direct_calls(model: nn.Module, mixed_dtypes: MixedDtypes) -> None:
+    engine = mixed_dtypes.engine
+
     def covered(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if engine.active or torch_private.in_backward():  # An outer call has decided.
             return call(*args, **kwargs)

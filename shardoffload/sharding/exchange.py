@@ -36,7 +36,14 @@ class Exchange:
     can_wait = True
 
     def __init__(
-        self, shards: list[Shard], machine: Machine, ranks: Ranks, device: Device, transport: Transport, meter: Meter
+        self,
+        shards: list[Shard],
+        machine: Machine,
+        ranks: Ranks,
+        device: Device,
+        transport: Transport,
+        writes: PassWrites,
+        meter: Meter,
     ) -> None:
         self._shards = shards
         self._ranks = ranks
@@ -49,7 +56,7 @@ class Exchange:
         # A CPU stops computing to wait for the slowest rank, so small gradients, such as adapters', go in batches.
         largest = max(shard.layout.size for shard in shards)
         self.worth_sending = 0 if device.accelerator else min(2**21, largest // 2)
-        self._writes = PassWrites(shards, ranks)
+        self._writes = writes
         self._received_gradients = False
         self._number = ranks.sequencer.register(self)
 
@@ -133,7 +140,7 @@ class Exchange:
         if lost:
             raise RuntimeError(
                 f"A weight beside '{lost[0].members[0].name}' was written through a tensor that was kept from an "
-                "earlier forward, which is only a copy. The weights are unchanged. Write to the parameter instead."
+                "earlier forward, which is only a copy. That changed no weight. Write to the parameter instead."
             )
 
     def _undo_unnoticed_writes(self) -> list[BucketLayout]:
@@ -160,6 +167,8 @@ class Exchange:
 
     def before_leaving(self) -> None:
         self._transport.finish_gathers()
+        for bucket in self._in_place:
+            self._writes.keep_uncounted(bucket)
 
     def has_writes(self) -> bool:
         return bool(self._writes)

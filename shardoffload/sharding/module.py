@@ -79,8 +79,8 @@ class ShardedModule(TransparentWrapper):
         self._meter = Meter()
         with torch.inference_mode(False):
             self._sharded = shard_model(module, self.layout, placement, ranks, self._device, shared_memory, self._meter)
-        self._mixed_dtypes = MixedDtypes(module, compute_dtype)
-        cover_direct_calls(module, self._sharded.engine, self._mixed_dtypes)
+        self._mixed_dtypes = MixedDtypes(module, compute_dtype, self._sharded.engine)
+        cover_direct_calls(module, self._mixed_dtypes)
         self.module = module
 
     @property

@@ -21,9 +21,10 @@ Outcome = dict[str, Any]
 class PassWrites:
     """Owns, on the host, the whole new values of the weights that this rank has written in the open region."""
 
-    def __init__(self, shards: list[Shard], ranks: Ranks) -> None:
+    def __init__(self, shards: list[Shard], ranks: Ranks, written_for_16_bits: bool) -> None:
         self._shards = shards
         self._ranks = ranks
+        self._written_for_16_bits = written_for_16_bits
         self._values: dict[int, dict[int, Tensor]] = defaultdict(dict)  # by bucket and position
 
     def __bool__(self) -> bool:
@@ -31,6 +32,18 @@ class PassWrites:
 
     def keep(self, bucket: int, position: int, values: Tensor) -> None:
         self._values[bucket][position] = values.to("cpu", copy=True).contiguous()
+
+    def keep_uncounted(self, bucket: int) -> None:
+        """No counter sees a write by NumPy, or through a view's `.data`. On shared weights it leaves private pages."""
+        shard = self._shards[bucket]
+        shared = shard.weights.shared
+        if not shared or not shared.has_private_writes():
+            return
+        self._values.setdefault(bucket, {})  # Even if no value has changed, the pages must follow the shards again.
+        for position, member in enumerate(shard.layout.members):
+            span = slice(member.span.start, member.span.stop)
+            if digest(shared.private[span]) != digest(shared.values[span]):
+                self.keep(bucket, position, shared.private[span])
 
     def apply_to(self, bucket: int, flat: Tensor) -> None:
         """Repeats the writes on weights that have been gathered again."""
@@ -47,6 +60,8 @@ class PassWrites:
         }
         outcomes = self._ranks.meet("compare the weights that were written", mine, _merge)
         splits = {key: self._split(key) for key in sorted(outcomes)}
+        for split in splits.values():
+            self._require_enough_precision(split)
         disputed = [split.name for key, split in splits.items() if not self._is_agreed(split, outcomes[key])]
         disputed = self._ranks.meet("accept the weights that were written", disputed, lambda a, b: a or b)
         if disputed:
@@ -68,6 +83,17 @@ class PassWrites:
     def _split(self, key: str) -> Split:
         bucket, position = map(int, key.split())
         return self._shards[bucket].splits[position]
+
+    def _require_enough_precision(self, split: Split) -> None:
+        """A frozen weight that a forward writes is usually a moving average, whose small steps would round away."""
+        bucket = split.bucket
+        frozen = not self._shards[bucket.index].parameters[split.position].requires_grad
+        if frozen and bucket.compute_dtype.itemsize < bucket.dtype.itemsize and not self._written_for_16_bits:
+            raise RuntimeError(
+                f"The frozen '{split.name}' was written during a forward, where it is a {bucket.compute_dtype} copy "
+                "in which small changes are lost, so no weight was changed. Write it between steps, keep it in a "
+                "buffer, or pass compute_dtype=None and use autocast."
+            )
 
     def _digests(self, split: Split, values: Tensor) -> list[int]:
         spans = map(split.span_on, range(self._ranks.shard_size))

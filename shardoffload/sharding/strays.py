@@ -27,7 +27,7 @@ def deposit_early(result: Tensor, operands: Sequence[Tensor], parameters: Sequen
     Autograd would hold each until all other uses of its parameter are done. For a penalty on every weight, that
     is the whole model's gradient on the device at once.
     """
-    by_id = {id(parameter): parameter for parameter in parameters}
+    ids = set(map(id, parameters))
     seen = {None, *(each.grad_fn for each in operands if not isinstance(each, ShardedTensor))}
     pending: list[Any] = [result.grad_fn]
     while pending:
@@ -36,16 +36,18 @@ def deposit_early(result: Tensor, operands: Sequence[Tensor], parameters: Sequen
             continue
         seen.add(node)
         following = [each for each, _ in node.next_functions]
-        reached = [by_id.get(id(getattr(each, "variable", None))) for each in following]
-        if any(each is not None for each in reached):
-            node.register_hook(partial(_divert, reached))
+        accumulators = {at: each for at, each in enumerate(following) if id(getattr(each, "variable", None)) in ids}
+        if accumulators:
+            node.register_hook(partial(_divert, accumulators))
         pending += following
 
 
-def _divert(parameters: list[Any], gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+def _divert(accumulators: dict[int, Any], gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
     passed_on = list(gradients)
-    for at, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
-        if parameter is not None and gradient is not None and parameter.requires_grad:
+    for at, accumulator in accumulators.items():
+        parameter, gradient = accumulator.variable, gradients[at]
+        # Some operations, such as `cat`, also make gradients that `backward(inputs=...)` did not ask for.
+        if gradient is not None and parameter.requires_grad and torch_private.will_run_in_this_backward(accumulator):
             # Autograd may pass the same tensor on as another operand's gradient, and then add to it in place.
             _deposit(parameter, gradient.detach().clone())
             passed_on[at] = None

@@ -25,7 +25,8 @@ class TransparentWrapper(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         """What is read from the module is written to it too, or its forward would go on with the old value."""
         if name == "module":
-            vars(self).update(torch_private.registries(value), module=value, training=value.training)
+            vars(self).update(torch_private.registries(value), module=value)
+            vars(self).pop("training", None)  # The module's is read instead.
         elif self._belongs_to_the_module(name, value):
             setattr(self.module, name, value)
         else:
@@ -56,7 +57,6 @@ class TransparentWrapper(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)
-        self.training = mode
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from shardoffload import torch_private
 from shardoffload.offload import map_tensors, tensors_in
+from shardoffload.offload.lent import counting_data
 from shardoffload.sharding.strays import deposit_early
 from shardoffload.sharding.tensors.tensor import ShardedTensor
 
@@ -76,27 +77,33 @@ class ShardedWeight(ShardedTensor):
                 raise RuntimeError(NO_AUTOGRAD_GRAD)
             if name in _LAYERS and "out" not in kwargs and _meet_activations(operands):
                 return _call_with_lent_weights(function, args, kwargs)
+            if _is_a_write(name) and operands and _is_before_its_pass(operands[0]):
+                return _call_with_masters(function, args, kwargs)
             # Borrowing a second operand must not end the first one's loan, or a write to that would go unnoticed.
             first = next(filter(_is_parameter, operands), None)
             args, kwargs = map_tensors(lambda each: _stand_in(each, keep_others=each is not first), (args, kwargs))
-            return _call_with_masters(function, args, kwargs)
+            return counting_data(_call_with_masters(function, args, kwargs))
 
     # These never reach `__torch_function__`, or must not be taken for plain writes.
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
+        with torch_private.without_torch_function():
+            if _is_before_its_pass(self):
+                return _call_with_masters(Tensor.detach, (self,), {})
         stand_in = self._stand_in()
         return self.detach() if stand_in is self else stand_in.data
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        stand_in = self._stand_in()
         if values is self:  # `module.to()` assigns even when it has nothing to change.
             return
-        if stand_in is self:
-            ShardedTensor.data.__set__(self, values)  # type: ignore[attr-defined]
-        else:
-            stand_in.data = values
+        with torch_private.without_torch_function():
+            stand_in = self if _is_before_its_pass(self) and values.dtype == self.dtype else _stand_in(self)
+            if stand_in is self:
+                ShardedTensor.data.__set__(self, values)  # type: ignore[attr-defined]
+                return
+        stand_in.data = values
 
     def set_(self, source: Any, *geometry: Any) -> "ShardedWeight":  # type: ignore[override]
         if geometry or not isinstance(source, Tensor):
@@ -151,6 +158,15 @@ def is_whole_copy(value: Any) -> bool:
 
 def _is_parameter(tensor: Tensor) -> bool:
     return isinstance(tensor, ShardedWeight) and tensor.parameter() is tensor
+
+
+def _is_a_write(name: str) -> bool:
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+def _is_before_its_pass(tensor: Any) -> bool:
+    """A method that is given tensors may only mean to load them, so until it computes, its writes go to the masters."""
+    return _is_parameter(tensor) and tensor.summoned is None and not tensor.engine.in_a_pass
 
 
 def _parameters_behind(operands: list[Tensor]) -> list[Any]:

@@ -44,9 +44,7 @@ def uneven_writes(write):
     with pytest.raises(RankError, match=r"out of step|different values"):
         write(model)
         call_model(model, 0, 0)
-    if write is not edit_different_weights:  # That one is noticed only afterwards.
-        assert_same_weights(model, reference)
-    model.load_state_dict(reference.state_dict())
+    assert_same_weights(model, reference)
     model.zero_grad()
     train_both(model, reference, steps=1)
 

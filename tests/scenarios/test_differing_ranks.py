@@ -72,6 +72,8 @@ MISTAKES = {
         lambda model: nn.init.orthogonal_(model.head.weight),
         "different values to the weight 'embedding",
     ),
+    "scale": (lambda model: model.head.weight.data.mul_(2 + dist.get_rank()), "writing the weight.*same numbers"),
+    "row": (lambda model: model.head.weight.data[dist.get_rank()].zero_(), "writing the weight.*same numbers"),
     "noise": (with_its_own_noise, "different values to the gradient of 'embedding.*same random seed"),
     "assigned gradient": (with_its_own_gradient, "different values to the gradient"),
     "factor": (with_its_own_factor, "after writing the gradient of 'embedding.*same numbers"),

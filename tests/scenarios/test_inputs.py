@@ -177,3 +177,45 @@ def test_weights_that_are_declared_fp32_stay_so(setup):
     kept, narrowed = model(torch.tensor(YEARS))
     assert torch.equal(kept, reference(torch.tensor(YEARS))[0])
     assert narrowed.dtype == torch.bfloat16
+
+
+class WritingItsOperands(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4, dtype=torch.bfloat16)
+        self.dense = nn.Linear(4, 4)
+
+    def forward(self, rows, adjacency):
+        products = torch.zeros_like(rows)
+        self.norm(rows)
+        torch.matmul(rows, self.dense.weight.T, out=products)
+        return products, torch.sparse.mm(adjacency, self.dense(rows))
+
+
+@torch.no_grad()
+def test_the_casts_lose_no_write_and_cover_sparse_products():
+    model, reference = wrap_with_reference(WritingItsOperands(), device="cpu", compute_dtype=torch.bfloat16)
+    rows = torch.arange(12.0).view(3, 4)
+    products, neighbours = model(rows, torch.eye(3).to_sparse())
+    reference.bfloat16().norm(rows.bfloat16())
+    assert torch.equal(model.norm.running_mean, reference.norm.running_mean)
+    torch.testing.assert_close(products, rows @ reference.dense.weight.float().T)
+    torch.testing.assert_close(neighbours, reference.dense(rows.bfloat16()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_ignores_another_models_compute_dtype(reentrant):
+    class Residual(nn.Linear):
+        def forward(self, rows):
+            return rows + checkpoint(lambda rows: nn.Linear.forward(self, rows).tanh(), rows, use_reentrant=reentrant)
+
+    def gradient(model):
+        model.zero_grad()
+        model(torch.linspace(-1, 1, 8).requires_grad_()).sum().backward()
+        return model.weight.grad.whole()
+
+    student, _ = wrap_with_reference(Residual(8, 8), device="cpu", compute_dtype=torch.bfloat16)
+    alone = gradient(student)
+    teacher, _ = wrap_with_reference(Residual(8, 8), device="cpu", compute_dtype=torch.float32)
+    gradient(teacher)
+    assert torch.equal(gradient(student), alone)

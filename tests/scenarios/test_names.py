@@ -49,3 +49,14 @@ def test_what_is_assigned_to_the_wrapper_is_the_modules():
         model(tokens_for(0, 0))
     del model.temperature
     model(tokens_for(0, 0))
+
+
+def test_the_modules_mode_and_load_hooks_count_from_outside():
+    module, loads = TinyModel(), []
+    module.register_load_state_dict_post_hook(lambda *_: loads.append(1))
+    model = ShardedOffloadModel(module, device="cpu")
+    module.eval()
+    assert not model.training
+    outer = nn.ModuleDict({"inner": model})
+    outer.load_state_dict(outer.state_dict())
+    assert loads == [1]

@@ -129,3 +129,13 @@ def test_hooks_on_modules_see_whole_weights(setup):
         model.blocks[1].register_forward_hook(lambda block, args, output: output + block.down.bias)
         model.blocks[2].register_full_backward_hook(lambda block, slopes, _: (slopes[0] * block.gain.detach(),))
     train_both(*pair)
+
+
+@everywhere
+def test_differentiating_an_input_beside_a_weight_leaves_its_gradient_alone(setup):
+    model, _ = wrap_with_reference(TinyModel(), setup)
+    weight = model.head.weight
+    rows = torch.ones(2, weight.shape[1], device=weight.device, requires_grad=True)
+    torch.autograd.grad(torch.cat([weight, rows]).square().sum(), rows)
+    torch.cat([weight, rows]).square().sum().backward(inputs=[rows])
+    assert weight.grad is None and rows.grad.eq(2).all()

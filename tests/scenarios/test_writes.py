@@ -1,5 +1,7 @@
 """Writes to weights inside a forward, or by a method of the model: they take effect once, or not at all."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -38,6 +40,8 @@ def by_adding(weight):
 CLAMPS = {
     "data": lambda weight: weight.data.clamp_(-0.2, 0.2),
     "view": lambda weight: weight.data[2:].T.clamp_(-0.2, 0.2),
+    "a view's data": lambda weight: weight.view(-1).data.clamp_(-0.2, 0.2),
+    "a row's data": lambda weight: weight[1].data.clamp_(-0.2, 0.2),
     "assigning": by_assigning,
     "adding": by_adding,
 }
@@ -99,6 +103,67 @@ def test_masters_that_a_write_leaves_alone_are_not_rounded(setup):
     model(tokens_for(0, 0), run=writing(lambda weight: weight.data[3].fill_(0.5)))
     for block in reference.blocks:
         block.up.weight.data[3] = 0.5
+    assert_same_weights(model, reference, rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_a_write_that_no_counter_sees_does_not_cut_shared_weights_off_from_their_shards():
+    run = writing(lambda weight: weight.detach().numpy()[0].fill(0.1))
+    train_both(*wrap_with_reference(Routed(), device="cpu"), along((0, 1, 2), run=run))
+
+
+class WithMomentumEncoder(nn.Module):
+    def __init__(self, update):
+        super().__init__()
+        self.query = TinyModel()
+        self.key = TinyModel().requires_grad_(False)
+        self.update = update
+
+    def forward(self, tokens):
+        with torch.no_grad():
+            for key, query in zip(self.key.parameters(), self.query.parameters(), strict=True):
+                self.update(key, query)
+        return self.query(tokens) + self.key(tokens)
+
+
+MOMENTUM_UPDATES = {
+    "assigning": lambda key, query: setattr(key, "data", key.data * 0.75 + query.data * 0.25),
+    "data": lambda key, query: key.data.mul_(0.75).add_(query.data, alpha=0.25),
+    "in place": lambda key, query: key.lerp_(query, 0.25),
+    "copying": lambda key, query: key.copy_(key * 0.75 + query * 0.25),
+}
+
+
+@everywhere
+def test_a_forward_may_write_one_units_weights_from_anothers(setup):
+    for update in MOMENTUM_UPDATES.values():
+        model, reference = wrap_with_reference(WithMomentumEncoder(update), setup)
+        for _ in range(2):
+            torch.testing.assert_close(*(call_model(each, 0, 0) for each in (model, reference)))
+        assert_same_weights(model, reference)
+
+
+@everywhere
+def test_a_moving_average_that_the_compute_dtype_would_round_away_is_refused(setup):
+    for update in MOMENTUM_UPDATES.values():
+        model, reference = wrap_with_reference(WithMomentumEncoder(update), setup, compute_dtype=torch.bfloat16)
+        with pytest.raises(RuntimeError, match=r"The frozen 'key\..*compute_dtype=None"):
+            call_model(model, 0, 0)
+        assert_same_weights(model, reference, rtol=0, atol=0)
+
+
+@everywhere
+def test_a_method_that_loads_its_arguments_does_not_round_them(setup):
+    class Loading(TinyModel):
+        def load(self, state, scale, shift):
+            self.load_state_dict(state)
+            self.blocks[0].up.weight.data.copy_(scale)
+            self.blocks[1].up.bias.data = shift
+
+    model, reference = wrap_with_reference(Loading(), setup, compute_dtype=torch.bfloat16)
+    state = {key: value / 3 for key, value in copy.deepcopy(reference.state_dict()).items()}
+    for each in (model, reference):
+        each.load(state, state["blocks.2.up.weight"].clone(), state["blocks.2.up.bias"].clone())
     assert_same_weights(model, reference, rtol=0, atol=0)
 
 

@@ -22,6 +22,7 @@ class WeightShard(Home):
     """
 
     holds = "the weight"
+    is_compared_at_once = True
 
     def __init__(
         self, layout: BucketLayout, resting: Slab, shared: SharedRegion | None, sequencer: Sequencer, backlog: Backlog

@@ -60,6 +60,7 @@ class Home(ABC):
 
     tier: Tier
     holds: str | None = None  # how messages name its pieces, if all ranks must write them alike
+    is_compared_at_once = False  # whether they check that before each write
 
     @abstractmethod
     def load(self, split: Split, writing: bool) -> Tensor: ...

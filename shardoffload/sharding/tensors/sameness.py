@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardoffload.comm import Ranks
 from shardoffload.errors import RankError
+from shardoffload.offload import tensors_in
 from shardoffload.sharding.tensors.piece import Piece
 
 _SAMPLES = 64
@@ -45,11 +46,21 @@ def require_same_tensors(ranks: Ranks, destination: str, tensors: Sequence[Tenso
         )
 
 
-def note_write(piece: Piece, arguments: Sequence[Any]) -> None:
-    """Has the ranks' next meeting compare the numbers, such as a learning rate, that a write was made with."""
-    if piece.home.holds and piece.split.ranks.size > 1:
+def require_same_write(piece: Piece, arguments: Sequence[Any], part: tuple = ()) -> None:
+    """Compares a write's tensors, its numbers and the `part` that it goes to, before it is made.
+
+    Meeting for each write would slow a step down. So for a gradient, or inside an optimizer, whose settings have
+    been compared, the numbers are left to the ranks' next meeting.
+    """
+    ranks, holds = piece.split.ranks, piece.home.holds
+    if ranks.size == 1:
+        return
+    if holds:
         numbers = " ".join(f"{float(each):.5g}" for each in _numbers_in(arguments))
-        piece.split.ranks.sequencer.note_write(f"{piece.home.holds} '{piece.split.name}'", numbers)
+        ranks.sequencer.note_write(f"{holds} '{piece.split.name}'", f"{numbers} {part}")
+    require_same_operands(piece, tensors_in(arguments))
+    if piece.home.is_compared_at_once and ranks.sequencer.has_unchecked_writes and not ranks.sequencer.stepping:
+        ranks.meet("change a weight")
 
 
 def _numbers_in(arguments: Sequence[Any]) -> list[Any]:

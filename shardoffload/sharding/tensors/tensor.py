@@ -26,7 +26,7 @@ from shardoffload import torch_private
 from shardoffload.offload import map_tensors, tensors_in
 from shardoffload.sharding.tensors.norms import global_norm, local_norm_part
 from shardoffload.sharding.tensors.piece import Piece, Private
-from shardoffload.sharding.tensors.sameness import note_write, require_same_operands
+from shardoffload.sharding.tensors.sameness import require_same_operands, require_same_write
 
 aten = torch.ops.aten
 
@@ -215,12 +215,12 @@ def _elementwise(operation: Any, args: Any, kwargs: dict) -> Any:
     if not (lined_up and stays_sharded):
         return _on_whole_tensors(operation, args, kwargs)
     if name in ("zero_", "_foreach_zero_"):
+        require_same_write(first.piece, [])
         first.piece.store(None)
-        note_write(first.piece, [])
         return args[0] if name == "zero_" else None
 
-    if written:
-        require_same_operands(written[0].piece, operands)
+    for each in written:
+        require_same_write(each.piece, [*args, *kwargs.values()])
     pieces = {id(each): each.piece.load(writing=True) for each in written}
     leader = written[0] if written else first  # The work is done where this one's piece is.
     if not written:
@@ -246,7 +246,6 @@ def _elementwise(operation: Any, args: Any, kwargs: dict) -> Any:
     result = operation(*map_tensors(local, args), **map_tensors(local, kwargs))
     for each in written:
         each.piece.store(pieces[id(each)])
-        note_write(each.piece, [*args, *kwargs.values()])
     if written:
         return map_tensors(lambda _: written[0], result)
     return map_tensors(lambda values: _adopt(values, first, reported, lasting=name in _ALLOCATING), result)
@@ -311,9 +310,10 @@ def _on_whole_tensors(operation: Any, args: Any, kwargs: dict) -> Any:
             flats[operand.piece] = operand.piece.gather().to(place)
         return operand._cut_from(flats[operand.piece])
 
-    changed = [each.piece for each in written if isinstance(each, ShardedTensor)]
-    if changed:
-        require_same_operands(changed[0], operands)
+    targets = [each for each in written if isinstance(each, ShardedTensor)]
+    for each in targets:
+        require_same_write(each.piece, [*args, *kwargs.values()], (each.storage_offset(), *each.shape, *each.stride()))
+    changed = [each.piece for each in targets]
     result = operation(*map_tensors(whole, args), **map_tensors(whole, kwargs))
     if torch.Tag.nondeterministic_seeded in operation.tags:  # Ranks may be seeded differently.
         drawn = [flats[piece] for piece in changed]
@@ -324,7 +324,6 @@ def _on_whole_tensors(operation: Any, args: Any, kwargs: dict) -> Any:
             next(iter(flats)).split.ranks.broadcast_from_first(values)
     for piece in changed:
         piece.store(flats[piece][piece.split.span.start : piece.split.span.stop])
-        note_write(piece, [*args, *kwargs.values()])
     return written[0] if written and isinstance(result, Tensor) else result
 
 
