@@ -42,7 +42,8 @@ def test_a_write_follows_every_ranks_uploads(peer_access, evaluating):
             ours.evaluate()
             plain.evaluate()
     for _ in one_rank_at_a_time():
-        ours.halve_weights()
+        for parameter in ours.parameters:  # Other writes make the ranks meet first.
+            parameter.write_local(parameter.local() * 0.5)
     plain.halve_weights()
     assert_close(ours.outcome(), plain.outcome())
 
