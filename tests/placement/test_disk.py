@@ -5,6 +5,7 @@ import resource
 import signal
 from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -17,6 +18,7 @@ from shardoffload.errors import MemoryBudgetError, RankError
 from shardoffload.memory.disk import Scratch
 from shardoffload.memory.slabs import DiskSlab
 from shardoffload.plan.costs import DISK_STRETCH
+from shardoffload.sharding.build import shard_model
 from tests.placement.training import matches_the_reference, tiny_model, train, wrap
 from tests.ranks import Ranks, run_on_ranks
 
@@ -105,12 +107,19 @@ def with_a_full_disk(folder):
     """A limit on the size of files makes the reservation fail as a full disk does, on one rank."""
     module, before = tiny_model(), resource.getrlimit(resource.RLIMIT_FSIZE)
     placement = {"optimizer": "disk", "disk_path": folder}
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]) if dist.get_rank() == 1 else before)
-    try:
-        with pytest.raises((MemoryBudgetError, RankError), match=r"Each rank needs .* Free some space"):
-            wrap(module, "cpu", placement)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    def shard_under_the_limit(*arguments):  # Any earlier, and it would hit the file in which these ranks meet.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]) if dist.get_rank() == 1 else before)
+        try:
+            return shard_model(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    with (
+        patch("shardoffload.sharding.module.shard_model", shard_under_the_limit),
+        pytest.raises((MemoryBudgetError, RankError), match=r"Each rank needs .* Free some space"),
+    ):
+        wrap(module, "cpu", placement)
     matches_the_reference("cpu", placement, module=module)
 
 
