@@ -11,7 +11,7 @@ from shardoffload import torch_private
 
 _PACKAGE = Path(__file__).parent
 # These files take part in the model's own operations, where the graph must not break.
-_TRACEABLE = {_PACKAGE / "sharding" / "deferred.py", _PACKAGE / "sharding" / "mixed_dtypes.py"}
+_TRACEABLE = {_PACKAGE / "sharding" / "deferred.py", _PACKAGE / "sharding" / "casts.py"}
 
 
 @cache

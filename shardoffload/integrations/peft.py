@@ -1,6 +1,5 @@
 """Asks PEFT which tensors make up an adapter, without letting it compute on sharded ones."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 from unittest.mock import patch
@@ -25,7 +24,8 @@ def adapter_states(module: Any, state: Mapping[str, Tensor]) -> dict[str, dict[s
 
 def _plain_copy(module: nn.Module, path: str, state: Mapping[str, Tensor]) -> nn.Module:
     """The same module on the host, with whole weights and none of the engine's hooks."""
-    plain = copy.copy(module)
+    plain = object.__new__(type(module))
+    vars(plain).update(nn.Module.__getstate__(module))  # An RNN's own version would keep the engine's wrapped call.
     nn.Module.__init__(plain)
     plain.training = module.training
     vars(plain).pop("forward", None)

@@ -70,7 +70,7 @@ def test_a_model_that_was_wrapped_before_the_ranks_started_is_refused(environmen
         patch.multiple(dist, is_initialized=lambda: True, get_world_size=lambda: 2),
         pytest.raises(ValueError, match="wrapped before the framework started its other ranks"),
     ):
-        adapting.shard_once(model, model.device, {})
+        adapting.shard_once(model, model.device, {}, None)
 
 
 @pytest.mark.parametrize(

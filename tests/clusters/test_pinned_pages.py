@@ -99,7 +99,7 @@ def shared_weights_in_pieces():
     device = pinning_device(pin, peer_access=False)
     with patch.object(pages, "MOST_BYTES_PINNED_AT_ONCE", PAGE):
         model = ShardedOffloadModel(blocks(), device=device, no_split_module_classes=[nn.Linear])
-    buckets = [shard.weights.shared for shard in model._sharded.shards]
+    buckets = [shard.weights.shared.values for shard in model._sharded.shards]
     homes = {next(each for each in pieces if bucket.data_ptr() in each): bucket for bucket in buckets}
     assert len(homes) == 4
     for piece, bucket in homes.items():

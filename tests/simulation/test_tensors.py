@@ -4,6 +4,7 @@ import copy
 import io
 import threading
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -282,7 +283,8 @@ def thread_of_backward():
 
 @on_strict_ranks(1)
 def test_backward_runs_on_a_device_thread_unless_that_is_turned_off():
-    with torch.autograd.set_multithreading_enabled(True):
+    no_wrapped_models = patch("shardoffload.sharding.autograd_hooks._on_accelerators", set())  # They turn it off.
+    with no_wrapped_models, torch.autograd.set_multithreading_enabled(True):
         assert thread_of_backward() != threading.get_ident()
     with torch.autograd.set_multithreading_enabled(False):
         assert thread_of_backward() == threading.get_ident()
