@@ -41,10 +41,13 @@ def trains_evaluates_and_saves(setup, steps, folder):
                     call_model(model, batch, 0)
             shardoffload.save_checkpoint(folder, model, optimizer)
             readings.append(holdings())
-    (memory, objects, *handles), (memory_at_end, objects_at_end, *handles_at_end) = readings[2], readings[-1]
+    (memory, objects, *_), (memory_at_end, objects_at_end, *_) = readings[2], readings[-1]
     assert memory_at_end - memory < 2 * 2**20
     assert objects_at_end - objects < steps // 2  # One object leaked in each step would show.
-    assert handles_at_end == handles
+    # Threads end in their own time, a save's and an earlier test's alike. One handle leaked in each save would show.
+    _, _, threads, files = zip(*readings, strict=True)
+    assert min(threads[-3:]) <= min(threads[2:5]), threads
+    assert min(files[-3:]) <= min(files[2:5]), files
 
 
 @pytest.mark.parametrize("setup", ["shared-memory", "process-group", "simulated"])
