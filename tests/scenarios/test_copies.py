@@ -97,8 +97,9 @@ def test_memory_is_flat_after_warm_up(setup, tmp_path):
         if step in (2, 5):
             held = {key: count for key, count in model.memory_report().held.items() if key != ("cpu", "buffers")}
             readings.append(resources() | held)
-    # The threads of an earlier test's model may still be ending at the first reading.
-    assert readings[1].pop("threads") <= readings[0].pop("threads") and readings[0] == readings[1], readings
+    # An earlier test's model, with its threads, may still be on its way out at the first reading.
+    first, last = readings
+    assert all(count <= first.get(key, 0) for key, count in last.items()), readings
 
 
 @everywhere
