@@ -4,6 +4,7 @@ A unit's own forward sees lent plain tensors, and never comes here. Other code h
 of it such as `weight.T`, and gets the first of these that applies:
 
     inside summon_full_params()                    the whole copy that stands in for it
+    written before a method has begun its pass     its fp32 master, so that loaded values are not rounded
     inside a forward or backward                   the lent weight, which the engine fetches on the spot
     in a layer's operation, with activations       the lent weight, in a forward of its own
     anywhere else                                  its fp32 master, by the routes of `tensors/tensor.py`
