@@ -14,6 +14,8 @@ from typing import TypeVar
 
 LONGEST_DELAY_SECONDS = 5.0  # A rank that is stuck can still be interrupted.
 _RETRY_SECONDS = 0.002
+_FORWARDING_SECONDS = 1.0  # A launcher passes Ctrl-C on to one rank after another.
+_FINALIZING_MODULES = ("weakref", "_weakrefset")
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -35,13 +37,27 @@ def hold_interrupts_back() -> None:
         signal.signal(signal.SIGINT, _handle)
 
 
-def raise_held_interrupt() -> None:
-    """For a safe point that is about to raise something else, which the interrupt on another rank may have caused."""
+def raise_held_interrupt(expected: bool) -> None:
+    """For a safe point that is about to raise something else, which the interrupt on another rank may have caused.
+
+    If an interrupt is `expected`, this waits a moment for it.
+    """
     global _held_since
-    if _retry and _held_since is not None and threading.current_thread() is threading.main_thread():
+    if threading.current_thread() is not threading.main_thread():
+        return
+    deadline = time.monotonic() + _FORWARDING_SECONDS
+    while expected and _held_since is None and time.monotonic() < deadline:
+        time.sleep(_RETRY_SECONDS)
+    if _retry and _held_since is not None:
         _retry.cancel()
         _held_since = None
         raise KeyboardInterrupt
+
+
+def _is_a_bad_moment(frame: FrameType) -> bool:
+    """Python prints and ignores whatever a finalizer raises, so there the interrupt would be lost."""
+    finalizing = frame.f_code.co_name == "__del__" or frame.f_globals.get("__name__") in _FINALIZING_MODULES
+    return finalizing or frame.f_code in _uninterruptible
 
 
 def _handle(_: int, frame: FrameType | None) -> None:
@@ -50,7 +66,7 @@ def _handle(_: int, frame: FrameType | None) -> None:
     since = now if _held_since is None else _held_since
     if _retry:
         _retry.cancel()
-    busy = any(each.f_code in _uninterruptible for each, _ in traceback.walk_stack(frame))
+    busy = any(_is_a_bad_moment(each) for each, _ in traceback.walk_stack(frame))
     if not busy or now - since > LONGEST_DELAY_SECONDS:
         _held_since = None
         raise KeyboardInterrupt

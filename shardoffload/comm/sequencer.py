@@ -219,7 +219,7 @@ class Sequencer:
                 return outcome
         if self.phases:  # Everyone has heard it, so this region needs no abort and no farewell meeting.
             self._agreed_error = error
-        raise_held_interrupt()
+        raise_held_interrupt(expected="KeyboardInterrupt" in error)
         raise RankError(error)
 
     def _abort(self, reason: str) -> None:

@@ -4,7 +4,10 @@ import os
 import random
 import signal
 import threading
+import weakref
 from itertools import count
+from time import monotonic
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,3 +84,55 @@ def stuck_in_the_library():
 
 def test_a_rank_that_is_stuck_can_still_be_interrupted():
     run_on_ranks(1, stuck_in_the_library)
+
+
+class Finalized:
+    def __init__(self, finalizer=None):
+        self.finalizer = finalizer
+
+    def __del__(self):
+        if self.finalizer:
+            self.finalizer()
+
+
+def interrupted_in_a_finalizer(kind):
+    wrap_with_reference(TinyModel())
+    finished = []
+
+    def finalizer():
+        signal.raise_signal(signal.SIGINT)
+        finished.append(True)
+
+    with pytest.raises(KeyboardInterrupt):
+        if kind == "weakref":
+            weakref.finalize(Finalized(), finalizer)
+        else:
+            Finalized(finalizer)
+        threading.Event().wait(30)
+    assert finished
+
+
+@pytest.mark.parametrize("kind", ["weakref", "__del__"])
+def test_an_interrupt_waits_for_a_finalizer_which_would_swallow_it(kind):
+    run_on_ranks(1, interrupted_in_a_finalizer, kind)
+
+
+def interrupted_one_after_the_other(folder):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def sleep_until_the_signal_comes(_):
+        signal.raise_signal(signal.SIGINT)
+
+    model, _ = wrap_with_reference(TinyModel())
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        if dist.get_rank() == 0:
+            model.blocks[1].register_forward_hook(interrupt)
+        else:
+            patch.setattr(interrupts, "time", SimpleNamespace(monotonic=monotonic, sleep=sleep_until_the_signal_comes))
+        call_model(model, 0, dist.get_rank())
+    save_checkpoint(folder, model)
+
+
+def test_a_rank_that_hears_of_an_interrupt_before_it_gets_its_own_is_interrupted_too(tmp_path):
+    run_on_ranks(2, interrupted_one_after_the_other, tmp_path)
