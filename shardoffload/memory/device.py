@@ -16,7 +16,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from shardoffload.memory.cores import Cores
 from shardoffload.memory.pages import Pin, Pool
+from shardoffload.plan.rates import Rates
 
 
 class Event:
@@ -52,6 +54,9 @@ class Device:
     capacity: int | None = None
     link_bandwidth = 0.0  # bytes per second from the host by its specification, if known
     near_cores: frozenset[int] = frozenset()  # those of its NUMA node, if known
+    cores = Cores()
+    rates = Rates()  # by its specification, as far as that is known
+    tile_elements = 2**22  # of each tensor, that an update copies or computes at a time
     pin: Pin | None = None
     torch_device = torch.device("cpu")
 
