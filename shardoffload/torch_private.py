@@ -226,6 +226,24 @@ def divert_muon(optimizer: Any, kind: type, step: Callable[[dict[str, Any], list
     optimizer._init_group = never_compile(init_group)
 
 
+def divert_adam(optimizer: Any, kind: type, step: Callable[[Any], None]) -> None:
+    """Adam leaves parameters of one kind to `step`, which gets the optimizer once, after the closure has run."""
+    alive = weakref.ref(optimizer)  # A cycle would keep a deleted optimizer's state in memory.
+
+    def init_group(group: dict[str, Any], *lists: list) -> bool:
+        optimizer: Any = alive()
+        if group is optimizer.param_groups[0]:
+            step(optimizer)
+        others = [each for each in group["params"] if not isinstance(each, kind)]
+        return torch.optim.Adam._init_group(optimizer, group | {"params": others}, *lists)
+
+    optimizer._init_group = never_compile(init_group)
+
+
+def restore_adam(optimizer: Any) -> None:
+    vars(optimizer).pop("_init_group", None)
+
+
 LBFGS_FLATTENING_METHODS = ("_gather_flat_grad", "_add_grad", "_clone_param", "_set_param")
 
 

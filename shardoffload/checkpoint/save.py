@@ -58,7 +58,7 @@ def save_checkpoint(
     with task.step():
         announcement = contents.collect(unwrap_optimizers(optimizer), extra, frozen)
     announcements = task.share(announcement)
-    tiers = cast(ShardedParameter, next(model.parameters())).shard.tiers
+    allocator = cast(ShardedParameter, next(model.parameters())).shard.allocator
     with ExitStack() as on_leaving:
         draft = None
         with task.step():
@@ -71,10 +71,10 @@ def save_checkpoint(
         save = _Save(task, folder, described, contents.pieces(announcements), draft)
         with task.step():
             manifest.require_shared(folder, folder / lease_name)
-            has_room = background and snapshot.fits(save.pieces, tiers, model.ranks.on_this_host)
+            has_room = background and snapshot.fits(save.pieces, allocator, model.ranks.on_this_host)
         if all(task.share(has_room)):
             with task.step():
-                save.pieces = snapshot.take(save.pieces, tiers)
+                save.pieces = snapshot.take(save.pieces, allocator)
             _unfinished.append(_BackgroundSave(save))
             on_leaving.pop_all()
             return

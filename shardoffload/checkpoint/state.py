@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 
 from shardoffload.errors import CheckpointError
 from shardoffload.optim import AdamW
+from shardoffload.optim.sharded_adamw import ShardedAdamW
+from shardoffload.optim.stock_adamw import is_taken_over
 from shardoffload.sharding import ShardedModule, ShardedParameter, ShardedTensor
 from shardoffload.sharding.module import original_name
 
@@ -107,7 +109,9 @@ def state_to_fill(optimizer: Optimizer, parameter: Tensor) -> Callable[[str], Te
 
     Those that exist are reused: they are on the right tier, and a second copy may not fit.
     """
-    present = optimizer.init_state(parameter) if isinstance(optimizer, AdamW) else optimizer.state.get(parameter, {})
+    if isinstance(optimizer, AdamW) or (isinstance(parameter, ShardedParameter) and is_taken_over(optimizer)):
+        ShardedAdamW.of(optimizer).init_state(parameter)
+    present = optimizer.state.get(parameter, {})
     return lambda name: each if isinstance(each := present.get(name), ShardedTensor) else torch.zeros_like(parameter)
 
 

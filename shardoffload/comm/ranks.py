@@ -134,12 +134,13 @@ class Ranks:
             self._carry(as_bytes(tensor), lambda part: dist.broadcast(part, group=group, group_src=source))
 
     def _carry(self, flat: Tensor, collective: Callable[[Tensor], object], through_device: bool = False) -> None:
-        if not flat.is_cpu or (self._carries_host_tensors and not through_device):
-            collective(flat)
-            return
+        """The route does not depend on where the tensor is, because ranks may keep a shard on different tiers."""
+        place = torch.device("cpu") if self._carries_host_tensors and not through_device else self.device
         for part in flat.split(_STAGING_ELEMENTS):
-            collective(staged := part.to(self.device))
-            part.copy_(staged)
+            staged = part.to(place)
+            collective(staged)
+            if staged is not part:
+                part.copy_(staged)
 
     # Process groups
 

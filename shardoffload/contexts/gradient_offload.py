@@ -11,7 +11,8 @@ from shardoffload.buckets import DeviceLike
 from shardoffload.contexts.hook_context import HookContext
 from shardoffload.memory import Device, Event
 from shardoffload.offload.backward import however_backward_ends
-from shardoffload.offload.downloads import Downloads, is_plain_on, laid_out_like, shared_device
+from shardoffload.memory import Transfers
+from shardoffload.offload.plain_tensors import is_plain_on, laid_out_like, shared_device
 
 _IN_FLIGHT = 4  # copies that may run beside backward before it waits for the oldest
 
@@ -44,7 +45,7 @@ class GradientOffloadHookContext(HookContext):
         trainable = {name: each for name, each in self._model.named_parameters() if each.requires_grad}
         its_own = next((each.device for each in trainable.values() if each.is_cuda), "cpu")
         self._device = shared_device(its_own if self._wanted is None else self._wanted)
-        self._downloads = Downloads(self._device, _IN_FLIGHT)
+        self._downloads = Transfers(self._device)
         for name, parameter in trainable.items():
             undo.enter_context(parameter.register_post_accumulate_grad_hook(partial(self._take, name)))
 
@@ -58,7 +59,8 @@ class GradientOffloadHookContext(HookContext):
         staged = laid_out_like(gradient, self._device.host_pool.empty(gradient.numel(), gradient.dtype))
         if not self._arriving:
             however_backward_ends(self._land)
-        self._arriving.append((name, staged, self._downloads.start([staged], [gradient])))
+        copied = self._downloads.download([staged], [gradient], keep=_IN_FLIGHT)
+        self._arriving.append((name, staged, copied))
         self._land(keep=_IN_FLIGHT)
 
     def _land(self, keep: int = 0) -> None:

@@ -14,7 +14,8 @@ from shardoffload.buckets import GradBucket
 from shardoffload.memory import Device, Event
 from shardoffload.memory.forks import pages_shared_with_forks
 from shardoffload.memory.pages import anonymous_pages, pinned, tensor_over
-from shardoffload.offload.downloads import Downloads, is_plain_on, laid_out_like
+from shardoffload.memory import Transfers
+from shardoffload.offload.plain_tensors import is_plain_on, laid_out_like
 from shardoffload.offload.interfaces import Arrival
 from shardoffload.offload.versions import VersionCounters
 from shardoffload.plan import Layout
@@ -56,7 +57,7 @@ class HostCopy:
         self._layout, self._device, self._log_moves = layout, device, log_moves
         self._parameters = [[model.get_parameter(member.name) for member in each.members] for each in layout.buckets]
         self._versions = list(map(VersionCounters, self._parameters))
-        self._uploads, self._downloads = device.new_stream(), Downloads(device, depth=1)
+        self._uploads, self._downloads = device.new_stream(), Transfers(device)
         self._last_download: list[list[Event]] = [[] for _ in layout.buckets]
         self._early_anchors: dict[int, Sequence[Tensor]] = {}
         self.module_name = ""
@@ -125,6 +126,8 @@ class HostCopy:
         with torch.inference_mode(False), torch.enable_grad():
             return _Land.apply(self._last_download[bucket], *self._parameters[bucket])
 
+    def expect_gradients(self) -> None: ...
+
     def receive(self, bucket: int, gradients: GradBucket) -> dict[int, Tensor]:
         self._report("gradients", bucket, "cpu")
         layout, arrived = self._layout.buckets[bucket], gradients.checked_in
@@ -132,7 +135,8 @@ class HostCopy:
             return {position: gradient.cpu() for position, gradient in arrived.items()}
         views = self._views(bucket, self._device.host_pool.empty(layout.size, layout.dtype))
         landing = {position: views[position] for position in arrived}  # Autograd adopts these as `.grad`.
-        self._last_download[bucket][:] = [self._downloads.start(list(landing.values()), list(arrived.values()))]
+        copied = self._downloads.download(list(landing.values()), list(arrived.values()), keep=1)
+        self._last_download[bucket][:] = [copied]
         return landing
 
     def make_room(self) -> None:

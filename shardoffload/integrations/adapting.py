@@ -95,7 +95,6 @@ def speed_up_optimizer(optimizer: Optimizer) -> None:
         return
     attributes = vars(optimizer)
     optimizer.__class__ = AdamW
-    attributes.update(vars(AdamW([torch.empty(0)])) | attributes)
     attributes.pop("_step_supports_amp_scaling", None)  # With fused=True, a scaler would leave unscaling to it.
     if attributes.pop("step", None):
         # A scheduler had wrapped the stock step to see that it is called. One that changes nothing wraps ours.

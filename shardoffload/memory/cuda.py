@@ -1,6 +1,7 @@
 """A CUDA GPU, with its streams and events."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardoffload.memory.device import Device, Event, Stream
+from shardoffload.memory.cores import Cores
+from shardoffload.memory.device import Device, Event, Stopwatch, Stream
 from shardoffload.memory.host import cores_near, link_bandwidth
 from shardoffload.memory.pinning import pin_for_cuda
+from shardoffload.plan.rates import Rates, rates_of_gpu
+
+_LINK_EFFICIENCY = 0.83  # the share of its specification that PCIe delivers
 
 
 class AcceleratorEvent(Event):
@@ -51,6 +56,23 @@ class AcceleratorStream(Stream):
         return AcceleratorEvent(self._stream)
 
 
+class AcceleratorStopwatch(Stopwatch):
+    """A pair of timing events on the current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        module = torch.get_device_module(device)
+        self._stream = module.current_stream(device)
+        self._start = self._stream.record_event(module.Event(enable_timing=True))
+        self._end = module.Event(enable_timing=True)
+
+    def stop(self) -> None:
+        self._end.record(self._stream)
+
+    def seconds(self) -> float:
+        self._end.synchronize()
+        return self._start.elapsed_time(self._end) / 1000
+
+
 class CudaDevice(Device):
     accelerator = True
 
@@ -58,7 +80,11 @@ class CudaDevice(Device):
         self.torch_device = device
         gpu: Any = torch.cuda.get_device_properties(device)  # Its stub lacks the PCI address.
         slot = Path(f"/sys/bus/pci/devices/{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
-        self.capacity, self.link_bandwidth, self.near_cores = gpu.total_memory, link_bandwidth(slot), cores_near(slot)
+        self.capacity = gpu.total_memory
+        self.cores = Cores(cores_near(slot))
+        rates = rates_of_gpu(gpu.name) or Rates()
+        self.rates = replace(rates, link=link_bandwidth(slot) * _LINK_EFFICIENCY or rates.link)
+        self.copies_beside_the_host = pin_memory
         others = [index for index in range(torch.cuda.device_count()) if index != device.index]
         # A rank that sees only its own GPU cannot tell, and leaves the choice of route to NCCL.
         self.peer_access = not others or any(torch.cuda.can_device_access_peer(device, i) for i in others)
@@ -71,3 +97,28 @@ class CudaDevice(Device):
 
     def new_stream(self) -> Stream:
         return AcceleratorStream(self.torch_device)
+
+    def record_event(self) -> Event:
+        return AcceleratorEvent(torch.cuda.current_stream(self.torch_device))
+
+    def start_stopwatch(self) -> Stopwatch:
+        return AcceleratorStopwatch(self.torch_device)
+
+    @property
+    def identity(self) -> Hashable:
+        return self.torch_device
+
+    def usable_bytes(self) -> int:
+        free, total = torch.cuda.mem_get_info(self.torch_device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.torch_device))
+        return min(allowed, free + torch.cuda.memory_reserved(self.torch_device))
+
+    def peak_bytes(self) -> int:
+        # `max_memory_allocated` flattens and sorts all the statistics, which is too slow for every forward.
+        return torch.cuda.memory_stats_as_nested_dict(self.torch_device)["allocated_bytes"]["all"]["peak"]
+
+    def reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()

@@ -12,7 +12,8 @@ from shardoffload.buckets import DeviceLike
 from shardoffload.memory import Device, Event
 from shardoffload.memory.pages import Pool
 from shardoffload.offload.backward import however_backward_ends
-from shardoffload.offload.downloads import Downloads, is_plain_on, shared_device
+from shardoffload.memory import Transfers
+from shardoffload.offload.plain_tensors import is_plain_on, shared_device
 from shardoffload.offload.saved import SavedTensorHooks, Unpack
 
 _SMALLEST_BYTES = 2**12  # Below this, a copy's fixed cost buys next to no memory.
@@ -63,7 +64,7 @@ class _Store:
     """One device's saved tensors. A single stream orders all its copies, so the host never waits for one."""
 
     def __init__(self, device: Device) -> None:
-        self.device, self.downloads = device, Downloads(device, _AHEAD)
+        self.device, self.downloads = device, Transfers(device)
         self._pool = Pool(device.pin)
         self._copies: weakref.WeakValueDictionary[tuple, _HostCopy] = weakref.WeakValueDictionary()
         self._latest: weakref.ref[_HostCopy] | None = None
@@ -75,7 +76,7 @@ class _Store:
         if (copy := self._copies.get(key)) is None:
             step = 1 << max(len(span).bit_length() - 3, 0)  # Few sizes, so that varying batches reuse buffers.
             values = self._pool.empty(-(-len(span) // step) * step, tensor.dtype)[: len(span)]
-            self.downloads.start([values], [tensor.as_strided((len(span),), (1,), span.start)])
+            self.downloads.download([values], [tensor.as_strided((len(span),), (1,), span.start)], keep=_AHEAD)
             self._copies[key] = copy = _HostCopy(values, self._latest)
             self._latest = weakref.ref(copy)
         return copy

@@ -80,10 +80,10 @@ class Engine:
         self._meter = meter
         self._loans = OpenLoans(model, layout, source, sink, self._receive)
         self._residency = Residency(layout, source, meter, kept, resident)
-        self._residency.expect(name for name, _ in model.named_modules())
         self._unsent = UnsentGradients(layout, sink, passes)
-        self._drops_weights = not all(source.in_place(bucket.index) for bucket in layout.buckets)
-        self._saved_tensor_hooks = saved_tensor_hooks or (SavedTensorHooks() if self._drops_weights else nullcontext())
+        self._module_names = [name for name, _ in model.named_modules()]
+        self._given_hooks = saved_tensor_hooks
+        self._follow_the_source()
 
         self._calls: list[_Call] = []
         self._forward: ExitStack | None = None
@@ -104,6 +104,30 @@ class Engine:
     @property
     def in_a_call(self) -> bool:
         return bool(self._calls)
+
+    @property
+    def is_between_modules(self) -> bool:
+        """Whether no module is computing. A pass may still be open, as it is between the tokens of `generate`."""
+        return not self._backward and not any(call.module is not None for call in self._calls)
+
+    @contextmanager
+    def moving_weights(self, buckets: Collection[int], kept: Collection[int]) -> Iterator[None]:
+        """Inside it, the source may change where these buckets rest. The engine must be between modules."""
+        self._end_loans(keep=())
+        self._residency.finish(keep=())
+        self._residency.unpark(keep=lambda _: False)
+        for bucket in filter(self._source.in_place, buckets):
+            self._residency.becomes_a_copy(bucket)
+        try:
+            yield
+        finally:
+            self._residency.keep(kept)
+            self._follow_the_source()
+
+    def _follow_the_source(self) -> None:
+        self._residency.expect(self._module_names)
+        self._drops_weights = not all(self._source.in_place(bucket.index) for bucket in self._layout.buckets)
+        self._saved_tensor_hooks = self._given_hooks or (SavedTensorHooks() if self._drops_weights else nullcontext())
 
     def attach(self, model: nn.Module, check: Callable[[], None]) -> None:
         """Hooks the units, and the modules above them, since any of those may be what the user calls.
@@ -280,6 +304,7 @@ class Engine:
             return
         with self._meter.waiting("agree"):
             self._passes.enter("backward")
+        self._sink.expect_gradients()
         self._residency.unpark(keep=lambda _: True)
         # Backward may be called inside a forward, whose calls outlast it. Those of a recomputation do not.
         outer_calls = len(self._calls) if self._forward else 0

@@ -16,19 +16,34 @@ class Arrival:
     """A bucket's whole weights, on their way to the device.
 
     `cut` makes the members' views. `arrange`, if given, puts the values in the order that those views expect.
+    In place of an event, `coming` may be the call that starts the copy, if starting it now would stop the host.
     """
 
     def __init__(
-        self, buffer: Tensor, event: Event, cut: Callable[[], list[Tensor]], arrange: Callable[[], None] | None = None
+        self,
+        buffer: Tensor,
+        coming: Event | Callable[[], Event],
+        cut: Callable[[], list[Tensor]],
+        arrange: Callable[[], None] | None = None,
     ) -> None:
         self.buffer = buffer
-        self.event = event  # Compute waits for it before it drops the buffer, too.
+        self._coming = coming
         self._cut = cut
         self._arrange = arrange
 
+    def start(self) -> None:
+        if not isinstance(self._coming, Event):
+            self._coming = self._coming()
+
+    def wait(self) -> None:
+        """Orders compute after the copy, if it has started. Compute needs that before it drops the buffer, too."""
+        if isinstance(self._coming, Event):
+            self._coming.wait()
+
     def make_ready(self) -> None:
         """Compute that is issued after this may use the weights."""
-        self.event.wait()
+        self.start()
+        self.wait()
         if self._arrange:
             self._arrange()
             self._arrange = None
@@ -45,7 +60,7 @@ class WeightSource(Protocol):
         """Whether compute reads these weights where they rest, so that dropping them frees nothing."""
 
     def fetch(self, bucket: int) -> Arrival:
-        """Starts bringing the weights. Unless they are in place, they get a storage of their own."""
+        """Starts bringing the weights, unless that would stop the host. If not in place, they get their own storage."""
 
     def edition(self, bucket: int) -> object:
         """Two are equal only if the weights were not written in between."""
@@ -62,6 +77,9 @@ class GradientSink(Protocol):
 
     def anchors(self, bucket: int) -> Sequence[Tensor]:
         """For each member, the tensor that autograd should think its lent weights came from."""
+
+    def expect_gradients(self) -> None:
+        """Hears that a backward has begun."""
 
     def receive(self, bucket: int, gradients: GradBucket) -> dict[int, Tensor]:
         """Takes a bucket's gradients. Any that it returns, by position, flow on to their anchors."""

@@ -46,10 +46,8 @@ class Residency:
         self._layout = layout
         self._source = source
         self._meter = meter
-        self._resident = {*resident, *filter(source.in_place, range(len(layout.buckets)))}
-        self._kept = self._resident.union(kept)
-        # One loan for all uses of a tied weight means one gradient, and one reduction.
-        self._kept_in_forward = self._kept.union(bucket.index for bucket in layout.buckets if bucket.tied)
+        self._asked_to_reside = resident
+        self.keep(kept)
         self._neighbours: dict[tuple[str, ...], Buckets] = defaultdict(tuple)
         for bucket in layout.buckets:
             self._neighbours[bucket.units] += (bucket.index,)
@@ -62,8 +60,21 @@ class Residency:
         self._fetched = weakref.WeakKeyDictionary()
         self._parked: weakref.WeakSet[Parked] = weakref.WeakSet()
 
+    def keep(self, kept: Collection[int]) -> None:
+        """Works out which buckets stay, from `kept` and from where the source has them now."""
+        self._resident = {*self._asked_to_reside, *filter(self._source.in_place, range(len(self._layout.buckets)))}
+        self._kept = self._resident.union(kept)
+        # One loan for all uses of a tied weight means one gradient, and one reduction.
+        self._kept_in_forward = self._kept.union(bucket.index for bucket in self._layout.buckets if bucket.tied)
+
+    def becomes_a_copy(self, bucket: int) -> None:
+        """Weights that were in place are about to move. A view that has escaped will need refreshing like any other."""
+        storage = self._source.fetch(bucket).buffer.untyped_storage()
+        self._fetched[storage] = bucket, self._source.edition(bucket)
+
     def expect(self, module_names: Iterable[str]) -> None:
         """Guesses that units run in this order, so that the first pass can prefetch too."""
+        self._successors.clear()
         units = self._layout.units
         moves = (name for name in module_names if self.is_a_move(units.get(name, ())))
         forward = [(buckets, list(names)) for buckets, names in groupby(moves, units.__getitem__)]
@@ -106,7 +117,9 @@ class Residency:
         self.current = buckets
         with self._meter.waiting("gather"):
             self._drop_all_but(keep)
-            for bucket in (*buckets, *self._successors.get(stop, ())):
+            for bucket in buckets:
+                self._fetch(bucket).start()
+            for bucket in self._successors.get(stop, ()):
                 self._fetch(bucket)
 
     def finish(self, keep: Collection[int]) -> None:
@@ -156,5 +169,5 @@ class Residency:
 
     def _drop_all_but(self, keep: Collection[int]) -> None:
         for bucket in [each for each in self._arrivals if each not in keep]:
-            self._arrivals[bucket].event.wait()
+            self._arrivals[bucket].wait()
             del self._arrivals[bucket]

@@ -144,7 +144,7 @@ def _require_room(optimizer: Optimizer, space: VectorSpace, is_sharded: bool) ->
         tier = "cpu" if space.ranks.device.type == "cpu" else "device"
     shortage = None
     try:
-        space.tiers.require_room(tier, "optimizer", (vectors - already_counted) * nbytes)
+        space.allocator.require_room(tier, "optimizer", (vectors - already_counted) * nbytes)
     except MemoryBudgetError:
         shortage = (
             f"LBFGS may hold {vectors} vectors of {format_size(nbytes, binary=True)} in this step, which would exceed "

@@ -13,7 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardoffload.comm import Ranks
 from shardoffload.errors import MemoryBudgetError
-from shardoffload.memory import Tiers
+from shardoffload.memory import Allocator
+from shardoffload.optim.stock_adamw import is_taken_over
 from shardoffload.plan import Tier
 from shardoffload.sharding import ShardedParameter
 
@@ -35,7 +36,7 @@ STATE_TENSORS: dict[type, Callable[[dict[str, Any]], int]] = {
 
 @register_optimizer_step_pre_hook
 def _check_before_the_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Any:
-    if type(optimizer) not in STATE_TENSORS:  # A subclass may keep other state.
+    if type(optimizer) not in STATE_TENSORS or is_taken_over(optimizer):  # A subclass may keep other state.
         return None
     closure = next(iter([*args[1:], *kwargs.values()]), None)
     if closure is None:
@@ -52,7 +53,7 @@ def _check_before_the_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -
 
 def _require_room(optimizer: optim.Optimizer) -> None:
     """The ranks meet only in a step that gives some parameter its state."""
-    needs: dict[tuple[Ranks, Tiers], Counter[Tier]] = {}
+    needs: dict[tuple[Ranks, Allocator], Counter[Tier]] = {}
     for group in optimizer.param_groups:
         tensors = STATE_TENSORS[type(optimizer)](group)
         for parameter in group["params"] if tensors else ():
@@ -61,12 +62,12 @@ def _require_room(optimizer: optim.Optimizer) -> None:
             shard = parameter.shard
             tier: Tier = "device" if parameter.piece.home.tier == "device" else "cpu"
             nbytes = tensors * len(parameter.span) * parameter.dtype.itemsize
-            needs.setdefault((shard.ranks, shard.tiers), Counter())[tier] += nbytes
-    for (ranks, tiers), by_tier in needs.items():
+            needs.setdefault((shard.ranks, shard.allocator), Counter())[tier] += nbytes
+    for (ranks, allocator), by_tier in needs.items():
         shortage = None
         try:
             for tier, nbytes in by_tier.items():
-                tiers.require_room(tier, "optimizer", nbytes)
+                allocator.require_room(tier, "optimizer", nbytes)
         except MemoryBudgetError as error:
             shortage = f"On rank {ranks.rank}, {error} The weights are unchanged."
         shortage = ranks.meet("make room for the optimizer's state", shortage, lambda mine, theirs: mine or theirs)

@@ -35,7 +35,7 @@ class GradScaler(torch.amp.GradScaler):
             return found
         factor, overflowed = inv_scale.item(), any(flag.item() for flag in found.values())
         for shard in ours:
-            overflowed |= not math.isfinite(shard.gradient.norm_part(2) * shard.gradient.scale)
-            shard.gradient.scale *= factor
+            overflowed |= not math.isfinite(shard.gradient.norm_part(2))
+            shard.gradient.multiply(factor)
         overflowed = next(iter(ours)).ranks.meet("check for overflow", overflowed, max)
         return {found_inf.device: torch.full_like(found_inf, overflowed)}

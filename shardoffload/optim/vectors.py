@@ -25,7 +25,7 @@ class VectorSpace:
         shards = [each.shard for each in parameters if isinstance(each, ShardedParameter)]
         self.parameters = list(parameters)
         self.ranks = shards[0].ranks
-        self.tiers = shards[0].tiers
+        self.allocator = shards[0].allocator
         self.dtype = reduce(torch.promote_types, (each.dtype for each in parameters))
         self.slices: dict[Tensor, slice] = {}
         self.numel = 0
@@ -62,7 +62,7 @@ class ShardedVector:
         self.space = space
         self.values = values
         self.nbytes = values.nbytes
-        space.tiers.charge(values.untyped_storage(), "cpu", "optimizer", self.nbytes)
+        space.allocator.charge(values.untyped_storage(), "cpu", "optimizer", self.nbytes)
 
     def split(self) -> Iterator[Tensor]:
         """A view for each parameter, in its shape, and sharded if it is."""

@@ -1,9 +1,11 @@
-"""Frozen values and pure functions: units, flat layout, placement and memory. Nothing here allocates."""
+"""Frozen values and pure functions: units, flat layout, placement, memory and time. Nothing here allocates."""
 
 from shardoffload.plan.budget import MemoryPlan, plan_memory
 from shardoffload.plan.costs import BucketTiers, Machine
 from shardoffload.plan.layout import BucketLayout, Layout, Member, lay_out, master_dtype
 from shardoffload.plan.placement import Kind, Placement, Tier
+from shardoffload.plan.rates import Rates
+from shardoffload.plan.timing import Workload, predict
 from shardoffload.plan.report import MemoryReport
 from shardoffload.plan.units import ClassesOrNames, Unit, automatic_groups, find_units
 
@@ -19,6 +21,9 @@ __all__ = [
     "MemoryReport",
     "Placement",
     "Tier",
+    "Rates",
+    "Workload",
+    "predict",
     "Unit",
     "automatic_groups",
     "find_units",

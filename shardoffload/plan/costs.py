@@ -7,13 +7,15 @@ from statistics import median_high
 
 import torch
 
-from shardoffload.plan.layout import BucketLayout, Layout, master_dtype
+from shardoffload.plan.layout import ALIGNMENT, BucketLayout, Layout, master_dtype
 from shardoffload.plan.placement import Kind, Tier
+from shardoffload.plan.rates import Rates
 
 MAILBOX_BYTES = 2**22  # what CPU ranks exchange at a time: small enough to stay in cache
 DISK_STRETCH = 2**21  # elements of a shard on disk that are updated at a time
-RELAY_TILE_BYTES = 2**23  # of each tensor in an update that passes through the device
-RELAY_STREAMS, RELAY_TENSORS = 2, 6  # a gradient, a master, up to three moments, and the recast weights
+TILE_ELEMENTS = 2**22  # of each tensor, that an update sends through the device at a time
+STREAMING_STREAMS = 3  # one tile goes up, one is computed, and one comes down
+_STREAMED_BYTES_PER_ELEMENT = 16  # a gradient and weights in 16 bits, and a master and two moments in 32
 
 Bytes = Counter[tuple[Tier, Kind]]
 
@@ -29,36 +31,45 @@ class Machine:
     replicated: bool = False  # whether there are several shard groups
     peer_access: bool = True  # whether their GPUs have a direct link
     ranks_per_host: int = 1
-    threads: int = 1
-    link_bandwidth: float = 0  # bytes per second between host and device, if known
+    rates: Rates = Rates()  # noqa: RUF009 (it is frozen)
+    tile_elements: int = TILE_ELEMENTS
+    can_stream: bool = True  # whether copies run beside the host, as they do from pinned memory
     accumulates: bool = False  # whether a step has several micro-batches
-    streams_updates: bool = False  # whether the device does the arithmetic on state that rests on the host
+    # Which processors do the arithmetic on state that rests on the host. The planner sets them.
+    streams_updates: bool = False
+    cores_update: bool = True
+    # Shared memory is mapped once, at wrapping. From then on, these are the buckets whose weights are in it.
+    shared_buckets: frozenset[int] | None = None
 
 
 @dataclass(frozen=True)
 class BucketTiers:
+    """Where each kind of one bucket's state rests."""
+
     params: Tier
     grads: Tier
     optimizer: Tier  # and the masters
     keep_gathered: bool = False  # between forward and backward
 
     @property
-    def off_device(self) -> bool:
-        return "device" not in (self.params, self.grads, self.optimizer)
+    def on_device(self) -> bool:
+        return self.params == self.grads == self.optimizer == "device"
 
     def needs_master(self, bucket: BucketLayout) -> bool:
         """Whether training needs a copy of the weights besides the one that is gathered."""
         apart = (self.params == "device") != (self.optimizer == "device")
         return apart or bucket.compute_dtype != master_dtype(bucket.dtype)
 
-    def shared(self, machine: Machine) -> bool:
+    def shared(self, bucket: BucketLayout, machine: Machine) -> bool:
         """Whether the ranks map one whole copy of the weights, and so gather nothing."""
+        if machine.shared_buckets is not None:
+            return bucket.index in machine.shared_buckets
         return machine.shared_memory and self.params == "cpu" and not (machine.accelerator and machine.peer_access)
 
     def in_place(self, bucket: BucketLayout, machine: Machine) -> bool:
         """Whether compute reads the weights where they rest."""
         # A forward may write its weights. Replicas that wrote their only copies differently could not undo it.
-        whole = (bucket.shards == 1 and not machine.replicated) or self.shared(machine)
+        whole = (bucket.shards == 1 and not machine.replicated) or self.shared(bucket, machine)
         at_hand = self.params == ("device" if machine.accelerator else "cpu")
         as_computed = resting_dtype(bucket) == bucket.compute_dtype and not bucket.has_other_memory_formats
         return whole and at_hand and as_computed
@@ -103,6 +114,16 @@ def gathered_bytes(bucket: BucketLayout, placed: BucketTiers, machine: Machine) 
     return 0 if placed.in_place(bucket, machine) else whole_bytes(bucket)
 
 
+def core_tile(layout: Layout, machine: Machine) -> int:
+    """The elements that one of the host's threads updates at a time."""
+    return max(min(machine.tile_elements // 2, max(bucket.shard_size for bucket in layout.buckets)), 1)
+
+
+def streaming_buffer(bucket: BucketLayout, machine: Machine) -> int:
+    """The bytes that each of the streams needs for this bucket's tiles."""
+    return _STREAMED_BYTES_PER_ELEMENT * max(min(machine.tile_elements, bucket.shard_size), 2 * ALIGNMENT)
+
+
 def disk_window(layout: Layout, machine: Machine) -> int:
     """Room for a usual slab or a stretch of an update to be used, another read ahead, and another written behind."""
     on_disk, machine = BucketTiers("disk", "disk", "disk"), replace(machine, accumulates=True)
@@ -132,14 +153,27 @@ def gathers(layout: Layout, bucket: BucketLayout, placed: BucketTiers, machine: 
     return 0 if placed.in_place(bucket, machine) else 1 + (bucket.read_in_backward and not stays)
 
 
+def pass_traffic(layout: Layout, bucket: BucketLayout, placed: BucketTiers, machine: Machine) -> Counter[str]:
+    """The bytes that one forward and backward move for the bucket, if its gradient needs no widening."""
+    times = gathers(layout, bucket, placed, machine)
+    moved = Counter({route: times * nbytes for route, nbytes in gather_traffic(bucket, placed, machine).items()})
+    if bucket.trainable:
+        moved["sent"] += shard_bytes(bucket) * (bucket.shards - 1)
+        moved["to_host"] += shard_bytes(bucket) * (machine.accelerator and placed.grads != "device")
+    return moved
+
+
+def gather_traffic(bucket: BucketLayout, placed: BucketTiers, machine: Machine) -> dict[str, int]:
+    shard = shard_bytes(bucket)
+    uploads = machine.accelerator and placed.params != "device"
+    if placed.shared(bucket, machine):
+        return {"to_device": uploads * shard * bucket.shards}
+    return {"to_device": uploads * shard, "sent": shard * (bucket.shards - 1)}
+
+
 def traffic(layout: Layout, tiers: Sequence[BucketTiers], machine: Machine) -> dict[str, int]:
     """The bytes of one forward and backward."""
-    moved = dict.fromkeys(("sent", "to_device", "to_host"), 0)
+    moved: Counter[str] = Counter()
     for bucket, placed in zip(layout.buckets, tiers, strict=True):
-        shard, times = shard_bytes(bucket), gathers(layout, bucket, placed, machine)
-        moved["sent"] += (times * (not placed.shared(machine)) + bucket.trainable) * shard * (bucket.shards - 1)
-        if machine.accelerator and placed.params != "device":
-            moved["to_device"] += times * shard * (bucket.shards if placed.shared(machine) else 1)
-        if machine.accelerator and placed.grads != "device":
-            moved["to_host"] += bucket.trainable * shard
-    return moved
+        moved.update(pass_traffic(layout, bucket, placed, machine))
+    return {route: moved[route] for route in ("sent", "to_device", "to_host")}

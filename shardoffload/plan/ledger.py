@@ -6,11 +6,13 @@ from collections.abc import Hashable, Sequence
 
 from shardoffload.plan import costs
 from shardoffload.plan.costs import BucketTiers, Bytes, Machine
-from shardoffload.plan.layout import BucketLayout, Layout, master_dtype
+from shardoffload.plan.layout import BucketLayout, Layout
 from shardoffload.plan.placement import Tier
 
 
 class Ledger:
+    """The tiers of all buckets, and the bytes that they add up to: state, and the peak of the passing buffers."""
+
     def __init__(self, layout: Layout, tiers: Sequence[BucketTiers], machine: Machine) -> None:
         self.layout, self.tiers, self.machine = layout, list(tiers), machine
         self.buffers = (_AcceleratorBuffers if machine.accelerator else _CpuBuffers)(layout, machine)
@@ -40,7 +42,8 @@ class Ledger:
 class _CpuBuffers:
     """A CPU gathers two units at a time into its pool, beside the weights that stay."""
 
-    relay_tile = 0
+    streaming_buffer = 0
+    passing = 0
 
     def __init__(self, layout: Layout, machine: Machine) -> None:
         self._machine, self._mailboxes = machine, costs.all_mailbox_bytes(layout)
@@ -62,40 +65,63 @@ class _CpuBuffers:
 
 
 class _AcceleratorBuffers:
-    """Those on the device, and the host's pool, which stages two copies each way."""
+    """Those on the device, and the host's pool, which stages two copies each way and the cores' tiles."""
 
     def __init__(self, layout: Layout, machine: Machine) -> None:
-        self._machine, self._passes = machine, _Passes(layout, machine)
-        self._coming, self._going, self._relayed = _Sizes(), _Sizes(), _Sizes()
+        self._machine = machine
+        self._passes = _Passes(layout, machine)
+        self._core_tile = costs.core_tile(layout, machine)
+        self._coming = _Sizes()
+        self._going = _Sizes()
+        self._streamed = _Sizes()
+        self._staged_tiles = _Sizes()
+        self._tiles_to_stage = 0
         self._widened: dict[Tier, _Sizes] = defaultdict(_Sizes)  # A gradient is held twice while it is widened.
 
     def count(self, bucket: BucketLayout, placed: BucketTiers, sign: int) -> None:
-        machine, shard = self._machine, sign * costs.shard_bytes(bucket)
+        machine = self._machine
+        shard = sign * costs.shard_bytes(bucket)
         self._passes.count(bucket, placed, sign)
         if placed.params == "disk" or (placed.params == "cpu" and costs.resting_dtype(bucket) != bucket.compute_dtype):
-            self._coming[bucket.index] += shard * bucket.shards if placed.shared(machine) else shard
+            self._coming[bucket.index] += shard * bucket.shards if placed.shared(bucket, machine) else shard
         if not bucket.trainable:
             return
         if placed.grads == "disk" or (placed.grads == "cpu" and machine.accumulates):
             self._going[bucket.index] += shard
-        if machine.streams_updates and placed.off_device:
-            self._relayed[bucket.index] += sign * bucket.shard_size * master_dtype(bucket.dtype).itemsize
+        if not placed.on_device and (machine.streams_updates or placed.optimizer == "device"):
+            self._streamed[bucket.index] += sign * costs.streaming_buffer(bucket, machine)
+        if placed.optimizer != "device" and machine.cores_update and "device" in (placed.params, placed.grads):
+            self._count_staged_tiles(bucket, placed, sign)
         if costs.gradient_dtype(bucket, machine) != bucket.compute_dtype:
             self._widened[placed.grads][bucket.index] += shard
 
-    @property
-    def pool(self) -> int:
-        return self._coming.largest(2) + self._going.largest(2)
+    def _count_staged_tiles(self, bucket: BucketLayout, placed: BucketTiers, sign: int) -> None:
+        """A thread brings a tile of the gradient down, and fills one tile of weights while another goes up."""
+        gradient = costs.gradient_dtype(bucket, self._machine).itemsize * (placed.grads == "device")
+        weights = 2 * bucket.compute_dtype.itemsize * (placed.params == "device")
+        tile = min(self._core_tile, bucket.shard_size) if placed.optimizer == "cpu" else costs.DISK_STRETCH
+        self._staged_tiles[bucket.index] += sign * min(tile, bucket.shard_size) * (gradient + weights)
+        self._tiles_to_stage += sign * -(-bucket.shard_size // tile)
 
     @property
-    def relay_tile(self) -> int:
-        return min(costs.RELAY_TILE_BYTES, self._relayed.largest())
+    def pool(self) -> int:
+        threads = min(self._machine.rates.threads, self._tiles_to_stage)
+        return self._coming.largest(2) + self._going.largest(2) + threads * self._staged_tiles.largest()
+
+    @property
+    def streaming_buffer(self) -> int:
+        return self._streamed.largest()
 
     def held(self) -> Bytes:
         held: Bytes = Counter({(tier, "buffers"): sizes.largest() for tier, sizes in self._widened.items()})
         held["cpu", "buffers"] += self.pool
-        held["device", "buffers"] += self._passes.peak() + costs.RELAY_STREAMS * costs.RELAY_TENSORS * self.relay_tile
+        held["device", "buffers"] += self._passes.peak() + costs.STREAMING_STREAMS * self.streaming_buffer
         return held
+
+    @property
+    def passing(self) -> int:
+        """The bytes on the device that come and go with each unit, as activations do."""
+        return self._passes.peak() - self._passes.kept
 
 
 class _Passes:
@@ -104,7 +130,7 @@ class _Passes:
     def __init__(self, layout: Layout, machine: Machine) -> None:
         self._machine = machine
         self._stops = {units: at for at, units in enumerate(dict.fromkeys(each.units for each in layout.buckets))}
-        self._kept = 0
+        self.kept = 0
         self._tied = 0
         # Autograd holds a tied weight's gradient from its last use to its first.
         self._tied_gradients = sum(costs.whole_bytes(each) for each in layout.buckets if each.tied and each.trainable)
@@ -123,7 +149,7 @@ class _Passes:
         if bucket.trainable:
             self._gradients[stop] += sign * costs.whole_bytes(bucket)
         if placed.keep_gathered:
-            self._kept += gathered
+            self.kept += gathered
         elif bucket.tied:
             self._tied += gathered
         else:
@@ -135,7 +161,7 @@ class _Passes:
     def peak(self) -> int:
         in_forward = self._tied + self._in_forward.largest()
         in_backward = self._tied_gradients + self._in_backward.largest()
-        return self._kept + max(in_forward, in_backward)
+        return self.kept + max(in_forward, in_backward)
 
     def _add_up(self, stop: int) -> None:
         """A unit computes beside the prefetched weights of its neighbour."""

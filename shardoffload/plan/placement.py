@@ -16,8 +16,11 @@ class Placement:
     """The tier of each kind of state, and optional budgets in bytes or as text such as `"20GiB"`.
 
     State is promoted to the device as far as `device_memory` (per GPU, activations included) allows,
-    and spills to `disk_path` beyond `host_memory` (per host). `activation_memory` is left free where compute
-    runs: by default, 30% of `device_memory`. `update` says which processor steps state that is off the device.
+    and spills to `disk_path` beyond `host_memory` (per host). All models of a process share these budgets.
+    `activation_memory` is left free where compute runs: by default, 30% of `device_memory`.
+
+    `device_memory="auto"` measures what forward and backward need, and fills the rest of the GPU.
+    `update` says which processor steps state that is off the device: by default both do. The result is the same.
     """
 
     params: Tier = "cpu"
@@ -40,7 +43,8 @@ class Placement:
         if self.update not in ("auto", "cpu", "device"):
             raise ValueError(f"Placement(update={self.update!r}) is not a processor. Choose 'auto', 'cpu' or 'device'.")
         for field in ("device_memory", "host_memory", "activation_memory"):
-            if (size := getattr(self, field)) is not None:
+            size = getattr(self, field)
+            if size is not None and (field, size) != ("device_memory", "auto"):
                 object.__setattr__(self, field, _bytes(field, size))
 
 
@@ -55,4 +59,5 @@ def _bytes(field: str, size: int | float | str) -> int:
     well_formed = re.fullmatch(r"\s*\d+(\.\d+)?\s*(b|bytes|[kmgt](i?b)?)?\s*", str(size), re.IGNORECASE)
     if well_formed and (count := int(parse_size(str(size)))) > 0:
         return count
-    raise ValueError(f"Placement({field}={size!r}) is not a size. Give a number of bytes, or text like '20GiB'.")
+    examples = "'20GiB', or 'auto'" if field == "device_memory" else "'20GiB'"
+    raise ValueError(f"Placement({field}={size!r}) is not a size. Give a number of bytes, or text like {examples}.")

@@ -1,4 +1,4 @@
-"""How fast a machine computes and moves bytes. The planner predicts from these, and the simulated clock runs on them."""
+"""How fast a machine computes and moves bytes. The planner predicts from these, and the simulated clock uses them."""
 
 from dataclasses import dataclass, replace
 

@@ -14,7 +14,7 @@ Batch = list[ShardedParameter]
 
 def gathering_batches(parameters: Iterable[ShardedParameter]) -> list[Batch]:
     """Runs of neighbours that can be gathered together."""
-    runs = groupby(parameters, lambda each: (each.shard.ranks, each.shard.weights.master.device))
+    runs = groupby(parameters, lambda each: each.shard.ranks)
     return [batch for _, run in runs for batch in in_batches(run, _master_bytes)]
 
 

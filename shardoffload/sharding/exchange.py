@@ -15,10 +15,11 @@ from shardoffload.memory import Device, Event
 from shardoffload.meter import Meter
 from shardoffload.offload import Arrival
 from shardoffload.offload.versions import VersionCounters
-from shardoffload.plan import BucketLayout, Machine
+from shardoffload.plan import BucketLayout
 from shardoffload.sharding.pass_writes import PassWrites
 from shardoffload.sharding.shards.shard import Shard
 from shardoffload.sharding.transports import Transport
+from shardoffload.sharding.updater import Updater
 
 
 class _Landing(IntFlag):
@@ -38,11 +39,11 @@ class Exchange:
     def __init__(
         self,
         shards: list[Shard],
-        machine: Machine,
         ranks: Ranks,
         device: Device,
         transport: Transport,
         writes: PassWrites,
+        updater: Updater,
         meter: Meter,
     ) -> None:
         self._shards = shards
@@ -50,15 +51,25 @@ class Exchange:
         self._device = device
         self._transport = transport
         self._meter = meter
-        self._in_place = {
-            each.layout.index: _where_they_rest(each) for each in shards if each.placed.in_place(each.layout, machine)
-        }
+        self._updater = updater
+        self.follow_the_shards()
         # A CPU stops computing to wait for the slowest rank, so small gradients, such as adapters', go in batches.
         largest = max(shard.layout.size for shard in shards)
         self.worth_sending = 0 if device.accelerator else min(2**21, largest // 2)
         self._writes = writes
         self._received_gradients = False
+        self.backwards = 0  # that have ended with gradients
         self._number = ranks.sequencer.register(self)
+
+    def forget_the_shards(self) -> None:
+        """They are about to move, and nothing here may keep their old memory."""
+        self._in_place: dict[int, Arrival] = {}
+
+    def follow_the_shards(self) -> None:
+        """Finds the buckets that compute reads where they rest."""
+        machine = self._shards[0].allocator.plan.machine
+        in_place = (shard for shard in self._shards if shard.placed.in_place(shard.layout, machine))
+        self._in_place = {shard.layout.index: _where_they_rest(shard) for shard in in_place}
 
     # The source of weights
 
@@ -76,26 +87,58 @@ class Exchange:
         self._writes.keep(bucket, position, values)
 
     def fetch(self, bucket: int) -> Arrival:
-        if bucket in self._in_place:
-            return self._in_place[bucket]
         shard = self._shards[bucket]
-        # A CPU can read shared weights alone, since nothing updates them in the background.
-        alone = self._ranks.shard_size == 1 or (not self._device.accelerator and shard.weights.shared is not None)
-        return self._gather(shard, (lambda: 0) if alone else partial(self._request, "gather", bucket))
+        weights = shard.weights
+        if bucket in self._in_place:
+            resting = self._in_place[bucket]
+            if not weights.awaits_update:
+                return resting
+            return Arrival(resting.buffer, partial(self._await_update, shard), lambda: resting.views)
+        # A CPU reads shared weights with no help from the other ranks.
+        alone = self._ranks.shard_size == 1 or (not self._device.accelerator and weights.shared is not None)
+        arrival = self._gather(shard, (lambda: 0) if alone else partial(self._request, "gather", bucket))
+        # A prefetch must not stop the host to wait for an update, so then the copy starts when it is needed. Ranks
+        # should ask for gathers in the same order, so several do not go by how far their own updates have got.
+        if not weights.awaits_update or (self._ranks.shard_size == 1 and not weights.resting.would_stop_a_reader):
+            arrival.start()
+        return arrival
 
     def _gather(self, shard: Shard, vote: Vote) -> Arrival:
+        """Allocates the buffer now, so that a copy that starts later need not wait for the compute in between."""
         layout = shard.layout
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False):
             flat = self._device.empty(layout.size, layout.compute_dtype)
-            arrived = self._transport.gather(shard, flat, vote)
-        if shard.weights.shared is None:
-            self._count_sent(shard)
-        return Arrival(flat, arrived, partial(_views, layout, flat), partial(_arrange, layout, flat, self._writes))
+        allocated = self._device.record_event()
+
+        def start() -> Event:
+            if not self._device.accelerator:
+                self._await_update(shard)
+            with torch.inference_mode(False), torch.no_grad():
+                arrived = self._transport.gather(shard, flat, allocated, vote)
+            shard.weights.awaits_update = False
+            if shard.weights.shared is None:
+                self._count_sent(shard)
+            return arrived
+
+        return Arrival(flat, start, partial(_views, layout, flat), partial(_arrange, layout, flat, self._writes))
+
+    def _await_update(self, shard: Shard, vote: Vote | None = None) -> Event:
+        """Shared weights are new only once every rank's update has ended, and each rank votes after its own."""
+        weights = shard.weights
+        if weights.awaits_update or vote:
+            weights.resting.wait(writing=False)
+            if weights.shared is not None:
+                (vote or partial(self._request, "await", shard.layout.index))()
+            weights.awaits_update = False
+        return Event()
 
     # The sink of gradients
 
     def anchors(self, bucket: int) -> Sequence[Tensor]:
         return self._shards[bucket].parameters
+
+    def expect_gradients(self) -> None:
+        self._updater.begin_backward()
 
     def receive(self, bucket: int, gradients: GradBucket) -> dict[int, Tensor]:
         if "join()" in self._ranks.sequencer.phases:
@@ -160,8 +203,11 @@ class Exchange:
         shard = self._shards[bucket]
         if action == "gather":
             arrival = self._gather(shard, vote)
-            arrival.event.wait()
+            arrival.start()
+            arrival.wait()
             self._transport.finish_gathers()
+        elif action == "await":
+            self._await_update(shard, vote)
         else:
             self._reduce(shard, GradBucket.from_layout(shard.layout, torch.empty(0), destination=bucket), vote)
 
@@ -178,12 +224,14 @@ class Exchange:
             self._writes.settle()
 
     def after_region(self, failed: bool) -> None:
+        self._updater.end_backward()
         self._transport.finish_reductions()
         self._writes.forget(failed)
         if failed:
             self._undo_unnoticed_writes()
         if self._received_gradients:
             self._received_gradients = False
+            self.backwards += not failed
             for shard in reversed(self._shards):
                 shard.finish_backward(failed)
 
@@ -203,7 +251,7 @@ def _require_same_landing(shard: Shard, mask: int) -> None:
 
 
 def _where_they_rest(shard: Shard) -> Arrival:
-    whole = shard.weights.shared.private if shard.weights.shared else shard.weights.resting.open()
+    whole = shard.weights.shared.private if shard.weights.shared else shard.weights.resting.read()
     return Arrival(whole, Event(), partial(_views, shard.layout, whole))
 
 

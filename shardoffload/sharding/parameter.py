@@ -126,7 +126,7 @@ class ShardedParameter(ShardedWeight, nn.Parameter):
     def _become_trainable(self) -> None:
         """Unfreezing gives the whole bucket a master, whose dtype its parameters then report."""
         weights = self.shard.weights
-        weights.allocate_master(self.shard.placed, self.shard.tiers)
+        weights.allocate_master(self.shard.placed)
         if self.dtype != weights.master.dtype:
             for each in self.shard.parameters:
                 if isinstance(each, ShardedParameter):

@@ -4,7 +4,6 @@ Each method prepares, votes, and only then communicates. See Note [Voting is a p
 """
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -13,9 +12,10 @@ from torch import Tensor
 from shardoffload.buckets import GradBucket
 from shardoffload.comm import Mailboxes, Ranks
 from shardoffload.comm.sequencer import Vote
-from shardoffload.memory import Device, Event
+from shardoffload.memory import Device, Event, Transfers
 from shardoffload.meter import Meter
 from shardoffload.plan import master_dtype
+from shardoffload.sharding.landing import Landing
 from shardoffload.sharding.shards.shard import Shard
 
 VoteOnGradients = Callable[[], set[int]]  # Returns the positions of the members that any rank has a gradient for.
@@ -23,8 +23,8 @@ VoteOnGradients = Callable[[], set[int]]  # Returns the positions of the members
 
 class Transport(ABC):
     @abstractmethod
-    def gather(self, shard: Shard, flat: Tensor, vote: Vote) -> Event:
-        """Starts filling `flat` with the bucket's whole weights."""
+    def gather(self, shard: Shard, flat: Tensor, allocated: Event, vote: Vote) -> Event:
+        """Starts filling `flat` with the bucket's whole weights. Compute may use its memory until `allocated`."""
 
     @abstractmethod
     def reduce(self, shard: Shard, gradients: GradBucket, vote: VoteOnGradients) -> None:
@@ -44,11 +44,11 @@ class HostTransport(Transport):
         self._ranks = ranks
         self._mailboxes = mailboxes
 
-    def gather(self, shard: Shard, flat: Tensor, vote: Vote) -> Event:
+    def gather(self, shard: Shard, flat: Tensor, allocated: Event, vote: Vote) -> Event:
         if shard.weights.shared is not None:
             flat.copy_(shard.weights.shared.values)
             return Event()
-        self._ranks.own_shard(flat).copy_(shard.weights.resting.read())
+        self._ranks.own_shard(flat).copy_(shard.weights.resting.read(read_ahead=True))
         vote()
         with self._ranks.sequencer.past_the_vote("gather weights"):
             return self._mailboxes.all_gather(flat)
@@ -62,89 +62,78 @@ class HostTransport(Transport):
 
 
 class DeviceTransport(Transport):
-    """For accelerators: copies and the process group's collectives, beside compute.
+    """For accelerators: copies and the process group's collectives, on one side stream for each direction."""
 
-    It holds each buffer that a stream may still be using, with the event that releases it.
-    See Note [Streams and events].
-    """
-
-    def __init__(self, ranks: Ranks, device: Device, meter: Meter) -> None:
+    def __init__(self, ranks: Ranks, device: Device, landing: Landing, meter: Meter) -> None:
         self._ranks = ranks
         self._device = device
+        self._landing = landing
         self._meter = meter
-        self._gather_stream = device.new_stream()
-        self._reduce_stream = device.new_stream()
+        self._gathers = Transfers(device)  # It holds the host buffers that weights are being copied from.
+        self._reductions = Transfers(device)  # It holds the last whole gradients.
         self._reading_others = False
-        self._staged: deque[tuple[Tensor, Event]] = deque()  # host buffers that weights are being copied from
-        self._leaving: tuple[Tensor, Event] | None = None  # the last gradients that were reduced
 
-    def gather(self, shard: Shard, flat: Tensor, vote: Vote) -> Event:
+    def gather(self, shard: Shard, flat: Tensor, allocated: Event, vote: Vote) -> Event:
         weights = shard.weights
-        weights.wait()
+        stream = self._gathers.stream
+        resting = weights.resting.read(read_ahead=True)
+        stream.run(allocated.wait)
         try:
             if weights.shared is not None:
                 vote()  # The other ranks' ranges are read too, and each rank votes only after its update.
                 self._reading_others = True
                 self._upload(shard, weights.shared.values, flat)
             else:
-                self._upload(shard, weights.resting.read(), self._ranks.own_shard(flat))
+                self._upload(shard, resting, self._ranks.own_shard(flat))
                 vote()
                 with self._ranks.sequencer.past_the_vote("gather weights"):
-                    self._gather_stream.run(partial(self._ranks.all_gather, flat))
+                    stream.run(partial(self._ranks.all_gather, flat))
         except BaseException:
-            self._gather_stream.record_event().wait()  # `flat` is about to be dropped.
+            stream.record_event().wait()  # `flat` is about to be dropped.
             raise
-        return self._gather_stream.record_event()
+        return stream.record_event()
 
     def _upload(self, shard: Shard, source: Tensor, target: Tensor) -> None:
-        stream = self._gather_stream
-        stream.wait_for_compute()
-        if shard.placed.params == "device":
-            stream.copy(target, source)
-            return
-        self._meter.traffic["to_device"] += target.nbytes
+        stream = self._gathers.stream
+        resting = shard.weights.resting
+        self._meter.traffic["to_device"] += target.nbytes * (resting.tier != "device")
         # Only pinned memory in the compute dtype can be copied without stopping the host.
-        if shard.placed.params == "cpu" and source.dtype == target.dtype:
+        if resting.tier == "device" or (resting.tier == "cpu" and source.dtype == target.dtype):
             stream.copy(target, source)
+            resting.read_until(stream.record_event(), reader=stream)
         else:
-            if len(self._staged) > 1:
-                self._staged[0][1].synchronize()
-                self._staged.popleft()
+            self._gathers.let_go(keep=1)
             staged = self._device.host_pool.empty(len(target), target.dtype).copy_(source)
             stream.copy(target, staged)
-            self._staged.append((staged, stream.record_event()))
-        shard.weights.last_read = stream.record_event()
+            self._gathers.hold([staged], on_host=True)
 
     def reduce(self, shard: Shard, gradients: GradBucket, vote: VoteOnGradients) -> None:
         layout = shard.layout
         place = shard.landing_place()
-        place.reserve(layout.compute_dtype)
+        self._landing.prepare(shard, place)
         with self._device.counting(gradients.nbytes_checked_in):
             self.finish_reductions()  # The last one has had a unit's backward to finish, and this one needs its room.
             flat = self._device.empty(layout.size, layout.compute_dtype)
             gradients.pack(range(layout.size), flat, 1 / layout.shards)  # Dividing first keeps fp16 in range.
         used = vote()
-        stream = self._reduce_stream
-        mean = self._ranks.own_shard(flat)
+        stream = self._reductions.stream
         self.finish_reductions()  # Waiting for its turn, this rank may have served another.
         stream.wait_for_compute()
         try:
             with self._ranks.sequencer.past_the_vote("reduce gradients"):
                 stream.run(partial(self._ranks.reduce_scatter, flat))
-            place.add_from_device(used, mean, stream, self._device)
+            self._landing.land(shard, place, used, self._ranks.own_shard(flat), stream)
         finally:
-            self._leaving = flat, stream.record_event()
-        self._meter.traffic["to_host"] += mean.nbytes * (place.tier != "device")
+            self._reductions.hold([flat])
 
     def finish_gathers(self) -> None:
         # Staged buffers go back to the pool with this object, and the pool may outlive it. So none is kept.
-        if self._reading_others or self._staged:
-            self._gather_stream.record_event().synchronize()
+        if self._reading_others:
+            self._gathers.stream.record_event().synchronize()
             self._reading_others = False
-            self._staged.clear()
+        self._gathers.let_go()
 
     def finish_reductions(self) -> None:
-        if self._leaving:
+        if self._reductions:
             with self._meter.waiting("copy"):
-                self._leaving[1].wait()
-            self._leaving = None
+                self._reductions.let_go()

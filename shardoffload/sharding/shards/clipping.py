@@ -3,16 +3,19 @@
 import math
 from collections.abc import Iterable, Sequence
 
+import torch
+
 from shardoffload.sharding.shards.shard import Shard
 from shardoffload.sharding.tensors.norms import global_norm
 
 
 def gradient_norm(shards: Sequence[Shard], order: float, purpose: str) -> float:
     """The same on every rank. A tied weight is in one bucket, and so counts once."""
-    gradients = [shard.gradient for shard in shards if shard.gradient.present]
-    power = 1 if order == math.inf else order
-    parts = [gradient.norm_part(order) * abs(gradient.scale) ** power for gradient in gradients]
-    return global_norm(shards[0].ranks, purpose, parts, order)
+    parts = [shard.gradient.norm_part(order) for shard in shards if shard.gradient.present]
+    norm = global_norm(shards[0].ranks, purpose, parts, order)
+    if shards[0].beside_accelerator and all(shard.weights.master.dtype.itemsize <= 4 for shard in shards):
+        return torch.tensor(norm, dtype=torch.float32, device="cpu").item()  # See Note [Sums of squares].
+    return norm
 
 
 def clip(shards: Sequence[Shard], max_norm: float, order: float) -> float:
@@ -22,13 +25,13 @@ def clip(shards: Sequence[Shard], max_norm: float, order: float) -> float:
     factor = max_norm / (norm + 1e-6)  # as in torch.nn.utils.clip_grad_norm_
     if factor < 1 or math.isnan(norm):
         for shard in shards:
-            shard.gradient.scale *= factor if shard.gradient.present else 1
+            shard.gradient.multiply(factor)
     return norm
 
 
 def first_non_finite(members: Iterable[tuple[Shard, int]]) -> str | None:
     """The name of a parameter whose gradient is not finite on this rank, not counting the pending scale."""
     for shard, position in members:
-        if not shard.gradient.values()[shard.splits[position].in_shard].isfinite().all():
+        if not shard.gradient.slab().read()[shard.splits[position].in_shard].isfinite().all():
             return shard.splits[position].name
     return None

@@ -1,144 +1,193 @@
 """One rank's shard of one bucket's gradient."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
 
 from shardoffload.interrupts import uninterruptible
-from shardoffload.memory import Device, Event, Slab, Stream
+from shardoffload.kernels.sums import sum_of_squares
+from shardoffload.kernels.threads import on_all_threads
+from shardoffload.memory import Device, Slab
+from shardoffload.meter import Meter
 from shardoffload.plan import Tier
 from shardoffload.sharding.shards.assigned import AssignedTensors
-from shardoffload.sharding.shards.backlog import Backlog
+from shardoffload.sharding.shards.squares import SquareSums
 from shardoffload.sharding.shards.weights import WeightShard
 from shardoffload.sharding.tensors.norms import local_norm_part, sum_of_powers
 from shardoffload.sharding.tensors.piece import Home, Piece, Split, assign
 from shardoffload.sharding.tensors.tensor import ShardedTensor
 
 
-class GradientShard(Home):
-    """The gradient is `values() * scale`, so clipping and unscaling touch no memory.
+class _State(Enum):
+    COMPLETE = auto()
+    REPLICAS_DIFFER = auto()  # It is the mean over this replica's ranks only.
+    HALF_FINISHED = auto()  # The backward that was adding to it raised.
 
-    Clearing touches none either: it marks a range as left over, and the next backward overwrites it.
+
+class GradientShard(Home):
+    """Owns the reduced gradient, from when it lands until it is cleared. Its slab knows who is still using it.
+
+    A member's gradient is its range of the slab times its entry in `scales`, so clipping and unscaling touch no
+    memory. Clearing touches none either: it marks the range as left over, and the next backward overwrites it.
     """
 
     holds = "the gradient of"
 
-    def __init__(self, splits: list[Split], tier: Tier, weights: WeightShard, backlog: Backlog) -> None:
-        self.tier = tier
-        self.scale = 1.0
+    def __init__(self, splits: list[Split], tier: Tier, weights: WeightShard, device: Device, meter: Meter) -> None:
         self.assigned = AssignedTensors("grad")
         self.present: set[int] = set()  # positions whose `.grad` is not None
-        self.busy: Future | None = None  # a host job that writes or reads the slab
-        self._splits, self._weights, self._backlog = splits, weights, backlog
-        self._layout, self._ranks, self._tiers = splits[0].bucket, splits[0].ranks, splits[0].tiers
-        self._slab: Slab | None = None
         self.live: set[int] = set()  # those of `present` that have not been zeroed
+        self.scales = [1.0] * len(splits)
+        self.squares: SquareSums | None = None  # of the slab, if they are known
+        self.micro_batches = 0  # how many have been added up since it was last overwritten
+        self._splits = splits
+        self._layout = splits[0].bucket
+        self._ranks = splits[0].ranks
+        self._allocator = splits[0].allocator
+        self._planned_tier = tier
+        self._weights = weights
+        self._device = device
+        self._meter = meter
+        self._slab: Slab | None = None
+        self._state = _State.COMPLETE
         self._left_over: set[int] = set()
-        self._landed: Event | None = None
-        self._squares: Tensor | None = None
-        self._replicas_differ = self._half_finished = False
+        self._sums_by_member = False  # Stock clipping asks for each member's norm, and will ask again.
         self._tensors: dict[int, ShardedTensor] = {}
+
+    @property
+    def tier(self) -> Tier:
+        return self._slab.tier if self._slab else self._planned_tier
+
+    def move(self, tier: Tier) -> None:
+        if self._slab:
+            self._allocator.move(self._slab, tier)
+        self._planned_tier = tier
 
     # What backward does
 
-    def reserve(self, dtype: torch.dtype) -> None:
+    def reserve(self, dtype: torch.dtype) -> Slab:
         """Allocates what a gradient of this dtype needs to land, and changes no value."""
         if not self._slab:
             self._slab = self._allocate(dtype)
         elif self.live:
-            self._wait()
-            self._make_writable()
+            self._widen_and_scale()
+        return self._slab
 
-    def add_on_host(self, used: set[int], reduce: Callable[[Tensor, bool], Iterator[Tensor]]) -> None:
-        """`reduce(out, accumulate)` writes or adds the mean, and yields each chunk as it is done."""
-        accumulate = self._begin_landing(used)
-        chunks = reduce(self._open(), accumulate)
-        self._squares = torch.stack([sum_of_powers(chunk) for chunk in chunks]).sum()
-
-    def add_from_device(self, used: set[int], mean: Tensor, stream: Stream, device: Device) -> None:
-        """Queues the copy of `mean` behind whatever is making it on `stream`."""
-        accumulate = self._begin_landing(used)
-        values = self._open()
-        tier = self._slab and self._slab.tier
-        land = values.add_ if accumulate else values.copy_
-        try:
-            if not accumulate:
-                stream.run(lambda: setattr(self, "_squares", sum_of_powers(mean)))
-            if tier == "device":
-                stream.run(lambda: land(mean))
-            elif tier == "cpu" and values.dtype == mean.dtype and not accumulate:
-                stream.copy(values, mean)
-            else:
-                self._land_on_host_thread(land, mean, stream, device)
-        finally:
-            self._landed = stream.record_event()
-
-    def _land_on_host_thread(self, land: Callable, mean: Tensor, stream: Stream, device: Device) -> None:
-        """Adding, widening and writing to disk are the host's work, so `mean` is first copied to a pinned buffer."""
-        self._backlog.catch_up()
-        staged = [device.host_pool.empty(len(mean), mean.dtype)]
-        stream.copy(staged[0], mean)
-        copied = stream.record_event()
-
-        def land_when_copied() -> None:
-            copied.synchronize()
-            land(staged.pop())
-
-        self.busy = self._backlog.submit(land_when_copied)
-
-    def spoil(self) -> None:
-        """Backward raised, so what is here is only part of a gradient."""
-        self._half_finished = bool(self.live)
-
-    def _begin_landing(self, used: set[int]) -> bool:
-        """Readies the slab, and says whether it holds something to add to."""
+    def begin_landing(self, used: set[int]) -> bool:
+        """Follows `reserve`, and says whether the slab holds something to add to. The caller sets `squares`."""
         assert self._slab
-        self._wait()
         accumulate = bool(self.live)
         if accumulate:
-            self._make_writable()
-        else:
-            self._slab.discard()
+            self._widen_and_scale()  # Waiting for its turn, this rank may have served a reduction of the same bucket.
+        elif self._slab.tier == "disk":
+            self._slab.wait(writing=True)
+            self._slab.storage.discard()
         self._left_over.clear()
         self.present |= used
         self.live |= used
-        self.scale, self._squares, self._replicas_differ = 1.0, None, self._ranks.replicas > 1
+        self.scales = [1.0] * len(self.scales)
+        self.squares = None
+        self.micro_batches = self.micro_batches * accumulate + 1
+        if self._state is not _State.HALF_FINISHED and self._ranks.replicas > 1:
+            self._state = _State.REPLICAS_DIFFER
         return accumulate
 
-    # What optimizers and users do
+    def add_on_host(self, used: set[int], reduce: Callable[[Tensor, bool], Iterator[Tensor]]) -> None:
+        """`reduce(out, accumulate)` writes or adds the mean, and yields each chunk as it is done."""
+        accumulate = self.begin_landing(used)
+        chunks = reduce(self.landing_slab.write(), accumulate)
+        self.squares = SquareSums([[torch.stack([sum_of_powers(chunk) for chunk in chunks]).sum()]])
 
-    def values(self) -> Tensor:
-        """The whole shard, before `scale`, perhaps in 16 bits. Members without a gradient are zero."""
-        return self.slab().open()
-
-    @uninterruptible
-    def slab(self) -> Slab:
-        """Where `values` rest, once they are complete."""
-        if self._half_finished:
-            raise RuntimeError("The last backward raised before it finished. Call zero_grad() before going on.")
-        self.assigned.require_unedited()
-        self._wait()
-        self._zero_left_overs()
-        if self._replicas_differ:  # Done as late as this, it is done once for all micro-batches.
-            purpose = f"average the gradient of '{self._layout.members[0].name}'"
-            self._ranks.meet(purpose)
-            with self._ranks.sequencer.past_the_vote(purpose):
-                self._ranks.average_replicas(self._open())
-            self._replicas_differ, self._squares = False, None
+    @property
+    def landing_slab(self) -> Slab:
         assert self._slab
         return self._slab
 
+    @property
+    def summed_ranges(self) -> list[range]:
+        """The ranges of the shard that `squares` should have a sum for."""
+        if self._sums_by_member:
+            return [range(split.in_shard.start, split.in_shard.stop) for split in self._splits]
+        return [range(self._layout.shard_size)]
+
+    def spoil(self) -> None:
+        """Backward raised, so what is here is only part of a gradient."""
+        if self.live:
+            self._state = _State.HALF_FINISHED
+
+    # What optimizers and clipping do
+
+    @uninterruptible
+    def slab(self) -> Slab:
+        """The whole shard, before `scales`, perhaps in 16 bits. Members without a gradient are zero."""
+        if self._state is _State.HALF_FINISHED:
+            raise RuntimeError("The last backward raised before it finished. Call zero_grad() before going on.")
+        self.assigned.require_unedited()
+        self._zero_left_overs()
+        if self._state is _State.REPLICAS_DIFFER:  # Done as late as this, it is done once for all micro-batches.
+            purpose = f"average the gradient of '{self._layout.members[0].name}'"
+            values = self.landing_slab.write()
+            self._ranks.meet(purpose)
+            with self._ranks.sequencer.past_the_vote(purpose):
+                self._ranks.average_replicas(values)
+            self._state = _State.COMPLETE
+            self.squares = None
+        return self.landing_slab
+
+    def multiply(self, factor: float) -> None:
+        for position in self.live:
+            self.scales[position] *= factor
+
+    def is_finite(self) -> bool:
+        """Whether the slab's sum of squares is, not counting `scales`."""
+        return math.isfinite(self._square_sums().total(self._meter))
+
     def norm_part(self, order: float) -> float:
-        """This shard's contribution to the norm, before `scale`."""
+        """This shard's contribution to the norm."""
+        scales = {self.scales[position] for position in self.live}
+        if len(scales) > 1:
+            parts = [self.piece_norm_part(self._splits[position], order) for position in sorted(self.live)]
+            return torch.tensor(parts).max().item() if order == math.inf else math.fsum(parts)
+        if order == 2:
+            unscaled = self._square_sums().total(self._meter)
+        else:
+            unscaled = local_norm_part(self.slab().read(read_ahead=True), order)
+        return unscaled * abs(min(scales, default=1.0)) ** (1 if order == math.inf else order)
+
+    def piece_norm_part(self, split: Split, order: float) -> float:
+        if order != 2 or not self._device.accelerator:
+            return super().piece_norm_part(split, order)
+        self._sums_by_member = True
+        if self.squares and len(self.squares.terms) != len(self._splits):
+            self.squares = None
+        return self._square_sums().of_range(split.position, self._meter) * self.scales[split.position] ** 2
+
+    def multiply_later(self, split: Split, factor: float | Tensor) -> bool:
+        # Two pending factors would be multiplied first, which rounds otherwise than PyTorch does.
+        if not self._device.accelerator or split.position not in self.live or self.scales[split.position] != 1:
+            return False
+        self.slab()
+        self.scales[split.position] = float(factor)
+        return True
+
+    def _square_sums(self) -> SquareSums:
         slab = self.slab()
-        if order != 2:
-            return local_norm_part(slab.read(), order)
-        if self._squares is None:
-            self._squares = sum_of_powers(slab.read())
-        return float(self._squares)
+        if not self.squares:
+            values = slab.read(read_ahead=True)
+            terms = [self._terms(values[span.start : span.stop]) for span in self.summed_ranges]
+            self.squares = SquareSums(terms, [self._device.record_event()])
+        return self.squares
+
+    def _terms(self, values: Tensor) -> list[Tensor]:
+        if not self._device.accelerator:
+            return [sum_of_powers(values)]
+        return on_all_threads(sum_of_squares, [values]) if values.is_cpu else [sum_of_squares(values)]
+
+    # What users do
 
     def tensor(self, position: int) -> ShardedTensor | None:
         if position in self.present and position not in self._tensors:
@@ -153,7 +202,8 @@ class GradientShard(Home):
         """Sets a gradient to `None`. Someone who kept the old `.grad` keeps its values."""
         if position in self._tensors:
             handed_out = weakref.ref(self._tensors.pop(position).piece)
-            if (piece := handed_out()) and not self._half_finished:
+            piece = handed_out()
+            if piece and self._state is not _State.HALF_FINISHED:
                 piece.move_out()
         self.assigned.note(self._splits[position], None)
         self.present.discard(position)
@@ -164,22 +214,24 @@ class GradientShard(Home):
         (self.drop if set_to_none else self._clear)(position)
 
     def load(self, split: Split, writing: bool) -> Tensor:
-        master, narrow = self._weights.master, self.values().dtype != self._weights.master.dtype
-        if narrow and not writing:
-            return self._open()[split.in_shard].to(master.device, master.dtype).mul_(self.scale)
-        self._make_writable()
-        return self._open()[split.in_shard].to(master.device)
+        master = self._weights.master
+        if self.slab().dtype != master.dtype and not writing:
+            widened = self.landing_slab.read()[split.in_shard].to(master.device, master.dtype)
+            return widened.mul_(self.scales[split.position])
+        self._widen_and_scale()
+        values = self.landing_slab.write() if writing else self.landing_slab.read()
+        return values[split.in_shard].to(master.device)
 
     def store(self, split: Split, values: Tensor | None) -> None:
         self.present.add(split.position)
         if values is None:
             self._clear(split.position)
             return
-        self.values()
-        self._make_writable()
-        assign(self._open()[split.in_shard], values)
+        self.slab()
+        self._widen_and_scale()
+        assign(self.landing_slab.write()[split.in_shard], values)
         self.live.add(split.position)
-        self._squares = None
+        self.squares = None
 
     def note_assigned(self, split: Split, values: Tensor) -> None:
         self.assigned.note(split, values)
@@ -188,38 +240,30 @@ class GradientShard(Home):
         return ShardedTensor.over(Piece(self._splits[position], self), self._weights.master.dtype)
 
     def _clear(self, position: int) -> None:
+        self.scales[position] = 1.0
         if position in self.live:
             self.live.remove(position)
             self._left_over.add(position)
-            self._squares = None
+            self.squares = None
         if not self.live:
-            self.scale, self._replicas_differ, self._half_finished = 1.0, False, False
+            self._state = _State.COMPLETE
 
-    def _make_writable(self) -> None:
-        """Widens the slab to the master's dtype, and applies the scale."""
+    def _widen_and_scale(self) -> None:
+        """Makes the slab hold the gradient itself, in the master's dtype."""
         self._zero_left_overs()
-        if (narrow := self._open()).dtype != self._weights.master.dtype:
-            self._slab = self._allocate(self._weights.master.dtype)
-            self._open().copy_(narrow)
-        if self.scale != 1:
-            self._open().mul_(self.scale)
-            self.scale, self._squares = 1.0, None
+        if self.landing_slab.dtype != self._weights.master.dtype:
+            wide = self._allocate(self._weights.master.dtype)
+            wide.write().copy_(self.landing_slab.write())
+            self._slab = wide
+        for position in self.live:
+            if self.scales[position] != 1:
+                self.landing_slab.write()[self._splits[position].in_shard].mul_(self.scales[position])
+                self.scales[position] = 1.0
+                self.squares = None
 
     def _zero_left_overs(self) -> None:
         while self._left_over:
-            self._open()[self._splits[self._left_over.pop()].in_shard].zero_()
+            self.landing_slab.write()[self._splits[self._left_over.pop()].in_shard].zero_()
 
     def _allocate(self, dtype: torch.dtype) -> Slab:
-        pin = dtype == self._layout.compute_dtype  # Only then is it copied into straight from the device.
-        return self._tiers.allocate(self.tier, "grads", self._layout.shard_size, dtype, pin)
-
-    def _open(self) -> Tensor:
-        assert self._slab
-        return self._slab.open()
-
-    def _wait(self) -> None:
-        self._backlog.wait(self.busy, "copy")
-        landed, self._landed = self._landed, None
-        if landed:
-            with self._backlog.meter.waiting("copy"):
-                (landed.wait if self.tier == "device" else landed.synchronize)()
+        return self._allocator.allocate(self._planned_tier, "grads", self._layout.shard_size, dtype)

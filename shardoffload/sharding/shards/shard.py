@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from shardoffload.comm import Ranks
-from shardoffload.memory import Tiers
+from shardoffload.memory import Allocator, Device
+from shardoffload.meter import Meter
 from shardoffload.plan import BucketLayout, BucketTiers
-from shardoffload.sharding.shards.backlog import Backlog
 from shardoffload.sharding.shards.gradient import GradientShard
 from shardoffload.sharding.shards.weights import WeightShard
 from shardoffload.sharding.tensors.piece import Piece, Private, Split
@@ -18,26 +18,44 @@ from shardoffload.sharding.tensors.tensor import ShardedTensor
 
 
 class Shard:
+    """One bucket's weights and gradient on this rank, the parameters that stand for them, and users' hooks on those."""
+
     def __init__(
         self,
         layout: BucketLayout,
         placed: BucketTiers,
         weights: WeightShard,
         ranks: Ranks,
-        tiers: Tiers,
-        backlog: Backlog,
-        beside_accelerator: bool,
+        allocator: Allocator,
+        device: Device,
+        meter: Meter,
     ) -> None:
-        self.layout, self.placed, self.ranks, self.tiers, self.backlog = layout, placed, ranks, tiers, backlog
-        self.splits = [Split(layout, position, ranks, tiers) for position in range(len(layout.members))]
+        self.layout = layout
+        self.placed = placed
         self.weights = weights
-        self.gradient = GradientShard(self.splits, placed.grads, self.weights, backlog)
+        self.ranks = ranks
+        self.allocator = allocator
+        self.beside_accelerator = device.accelerator
+        self.splits = [Split(layout, position, ranks, allocator) for position in range(len(layout.members))]
+        self._device = device
+        self._meter = meter
+        self.gradient = self._new_gradient()
         self.parameters: list[Tensor] = []
         # Users' hooks by position, and this backward's own gradient, kept apart until they have seen it.
         self.gradient_hooks: list[OrderedDict[int, Callable]] = [OrderedDict() for _ in layout.members]
         self.accumulated_hooks: list[OrderedDict[int, Callable]] = [OrderedDict() for _ in layout.members]
         self._unseen: GradientShard | None = None
-        self._updates_in_background = beside_accelerator and placed.off_device
+
+    def move(self, placed: BucketTiers) -> None:
+        """Puts all its state on these tiers, with no change to any value. If it raises, moving back is safe."""
+        for slab in list(self.allocator.optimizer_state[self.layout.index]):
+            self.allocator.move(slab, placed.optimizer)
+        self.gradient.move(placed.grads)
+        self.weights.move(placed)
+        self.placed = placed
+
+    def _new_gradient(self) -> GradientShard:
+        return GradientShard(self.splits, self.placed.grads, self.weights, self._device, self._meter)
 
     @property
     def has_hooks(self) -> bool:
@@ -47,7 +65,7 @@ class Shard:
         """Where backward should put the reduced gradient."""
         if not self.has_hooks:
             return self.gradient
-        self._unseen = self._unseen or GradientShard(self.splits, self.placed.grads, self.weights, self.backlog)
+        self._unseen = self._unseen or self._new_gradient()
         return self._unseen
 
     @torch.no_grad()
@@ -91,18 +109,3 @@ class Shard:
             total.store(split, gradient.local())
         else:
             total.replace(position, gradient)  # There may be no slab yet.
-
-    def update(self, positions: list[int], job: Callable[[], None]) -> None:
-        """Runs a job that writes the master and recasts it. Beside an accelerator, it returns at once."""
-        self.weights.begin_write(positions)
-        last_read = self.weights.last_read
-
-        def run() -> None:
-            last_read.synchronize()
-            job()
-
-        if self._updates_in_background:
-            self.weights.update = self.gradient.busy = self.backlog.submit(run)
-        else:
-            with self.backlog.meter.waiting("update"), self.ranks.sequencer.past_the_vote("step the optimizer"):
-                run()

@@ -4,6 +4,7 @@ import weakref
 
 from torch import Tensor
 
+from shardoffload.plan import Tier
 from shardoffload.sharding.shards.shard import Shard
 from shardoffload.sharding.tensors.piece import Home, Piece, Split, assign
 from shardoffload.sharding.tensors.tensor import ShardedTensor
@@ -15,10 +16,13 @@ class StateShard(Home):
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._handed_out: dict[int, weakref.ref[Piece]] = {}  # These positions may no longer be zero.
-        self.slab = shard.tiers.allocate(
-            shard.placed.optimizer, "optimizer", shard.layout.shard_size, shard.weights.master.dtype
-        )
-        self.tier = self.slab.tier
+        dtype = shard.weights.master.dtype
+        self.slab = shard.allocator.allocate(shard.placed.optimizer, "optimizer", shard.layout.shard_size, dtype)
+        shard.allocator.optimizer_state[shard.layout.index].add(self.slab)
+
+    @property
+    def tier(self) -> Tier:
+        return self.slab.tier
 
     def hold(self, position: int, values: Tensor | None) -> Tensor:
         """A member's part, with these values. `None` stands for zeros."""
@@ -38,8 +42,7 @@ class StateShard(Home):
         return tensor
 
     def load(self, split: Split, writing: bool) -> Tensor:
-        self._shard.weights.wait()
-        return self.slab.open()[split.in_shard]
+        return self.slab.write()[split.in_shard] if writing else self.slab.read()[split.in_shard]
 
     def store(self, split: Split, values: Tensor | None) -> None:
         assign(self.load(split, writing=True), values)

@@ -1,17 +1,15 @@
 """One rank's shard of one bucket's weights."""
 
 from collections.abc import Iterable
-from concurrent.futures import Future
 
 import torch
 from torch import Tensor
 
 from shardoffload.comm import Sequencer, SharedRegion
-from shardoffload.memory import Event, Slab, Tiers
+from shardoffload.memory import Allocator, Slab
 from shardoffload.offload.versions import VersionCounters
-from shardoffload.plan import BucketLayout, BucketTiers, master_dtype
+from shardoffload.plan import BucketLayout, BucketTiers, Tier, master_dtype
 from shardoffload.sharding.shards.assigned import AssignedTensors
-from shardoffload.sharding.shards.backlog import Backlog
 from shardoffload.sharding.tensors.piece import Home, Split, assign
 
 
@@ -25,44 +23,67 @@ class WeightShard(Home):
     is_compared_at_once = True
 
     def __init__(
-        self, layout: BucketLayout, resting: Slab, shared: SharedRegion | None, sequencer: Sequencer, backlog: Backlog
+        self,
+        layout: BucketLayout,
+        resting: Slab,
+        shared: SharedRegion | None,
+        sequencer: Sequencer,
+        allocator: Allocator,
     ) -> None:
         self.resting = resting
         self.master = resting
-        self.tier = resting.tier  # the master's
         self.shared = shared
         self.versions = VersionCounters([torch.empty(0, device="cpu") for _ in layout.members])
         self.edition = 0  # It rises whenever gathered copies go out of date.
         self.assigned = AssignedTensors("data")
         self.unfilled: set[int] = set()  # positions that were built on the meta device, and not yet loaded
-        self.update: Future | None = None
-        self.last_read = Event()
+        self.awaits_update = False  # from the start of a background update until a pass has waited for it
         self._layout = layout
         self._sequencer = sequencer
-        self._backlog = backlog
+        self._allocator = allocator
         self._known_writes = 0  # what the version counters add up to, unless a write went unnoticed
+        self._is_trained = False
         self._resting_is_stale = False
 
-    def allocate_master(self, placed: BucketTiers, tiers: Tiers) -> None:
-        """Called when a member first becomes trainable."""
-        dtype = master_dtype(self._layout.dtype)
-        apart = (self.resting.tier == "device") != (placed.optimizer == "device")
-        if self.master is self.resting and (apart or self.resting.dtype != dtype):
-            self.master = tiers.allocate(placed.optimizer, "masters", self._layout.shard_size, dtype)
-            self.tier = self.master.tier
-            if not self._layout.trainable:  # Otherwise nothing has been loaded yet.
-                self.master.open().copy_(self.resting.open())
+    @property
+    def tier(self) -> Tier:
+        return self.master.tier
 
-    def wait(self) -> None:
-        self._backlog.wait(self.update, "update")
+    def allocate_master(self, placed: BucketTiers, filled: bool = True) -> None:
+        """Called when a member first becomes trainable. Unless the weights are `filled`, there is nothing to copy."""
+        self._is_trained = True
+        if self.master is self.resting and self._needs_master(placed):
+            dtype = master_dtype(self._layout.dtype)
+            master = self._allocator.allocate(placed.optimizer, "masters", self._layout.shard_size, dtype)
+            if filled:
+                master.write().copy_(self.resting.read())
+            self.master = master
+
+    def move(self, placed: BucketTiers) -> None:
+        """Changes tiers. The master is split off or merged with the resting weights as the new ones require."""
+        if self.master is not self.resting and not self._needs_master(placed):
+            self._recast()
+            self.master.wait(writing=True)
+            self.master = self.resting
+        self._allocator.move(self.resting, placed.params)
+        if self.master is not self.resting:
+            self._allocator.move(self.master, placed.optimizer)
+        elif self._is_trained:
+            self.allocate_master(placed)
 
     def publish(self) -> None:
-        """Recasts what was written to the master."""
+        """Makes the weights that are gathered follow what was written to the master."""
         self.assigned.require_unedited()
+        self._recast()
+
+    def _recast(self) -> None:
         if self._resting_is_stale:
-            self.wait()  # Uploads need no wait: a write has waited for them, and an undo changes no byte they read.
-            self.resting.open().copy_(self.master.open())
+            self.resting.write().copy_(self.master.read())
             self._resting_is_stale = False
+
+    def _needs_master(self, placed: BucketTiers) -> bool:
+        apart = (placed.params == "device") != (placed.optimizer == "device")
+        return apart or self.resting.dtype != master_dtype(self._layout.dtype)
 
     # Writes between passes, which go to the master
 
@@ -81,11 +102,9 @@ class WeightShard(Home):
     def load(self, split: Split, writing: bool) -> Tensor:
         if writing:
             self.begin_write([split.position])
-            self.last_read.synchronize()
-        else:
-            self.assigned.require_unedited(split)
-        self.wait()
-        return self.master.open()[split.in_shard]
+            return self.master.write()[split.in_shard]
+        self.assigned.require_unedited(split)
+        return self.master.read()[split.in_shard]
 
     def store(self, split: Split, values: Tensor | None) -> None:
         assign(self.load(split, writing=True), values)
@@ -113,7 +132,7 @@ class WeightShard(Home):
         changed = values != master.to(values.dtype)
         self.edition += 1  # Another rank's range may have changed even if this one has not.
         if changed.any():
-            self.last_read.synchronize()
+            self.master.wait(writing=True)
             torch.where(changed, values.to(master.dtype), master, out=master)
             self._resting_is_stale = self.master is not self.resting
 

@@ -28,12 +28,12 @@ def in_batches(items: Iterable[T], nbytes: Callable[[T], int]) -> list[list[T]]:
 
 
 def broadcast_batch(broadcast: Callable[[Tensor], None], tensors: list[Tensor], sending: bool) -> None:
-    """One broadcast for all of these contiguous tensors, which are on one device."""
+    """One broadcast for all of these contiguous tensors."""
     parts = [as_bytes(tensor) for tensor in tensors if tensor.numel()]
     if len(parts) == 1:
         broadcast(parts[0])
     elif parts and sending:
-        broadcast(torch.cat(parts))
+        broadcast(torch.cat([part.to(parts[0].device) for part in parts]))
     elif parts:
         sizes = [part.numel() for part in parts]
         broadcast(packed := parts[0].new_empty(sum(sizes)))

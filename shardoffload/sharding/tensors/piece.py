@@ -9,10 +9,12 @@ from torch import Tensor
 
 from shardoffload.comm import Ranks
 from shardoffload.interrupts import uninterruptible
-from shardoffload.memory import Tiers
+from shardoffload.memory import Allocator
+from shardoffload.memory.slabs import Storage
 from shardoffload.offload import Engine
 from shardoffload.plan import BucketLayout, Tier
 from shardoffload.sharding.tensors.batches import broadcast_batch
+from shardoffload.sharding.tensors.norms import local_norm_part
 
 
 @dataclass(eq=False)
@@ -22,7 +24,7 @@ class Split:
     bucket: BucketLayout
     position: int
     ranks: Ranks
-    tiers: Tiers
+    allocator: Allocator
     engine: Callable[[], Engine | None] = lambda: None  # weak, since a piece may outlive its model
 
     @property
@@ -58,9 +60,12 @@ class Split:
 class Home(ABC):
     """Holds pieces. What `load` returns may be a copy, so whoever writes to it must `store` it."""
 
-    tier: Tier
     holds: str | None = None  # how messages name its pieces, if all ranks must write them alike
     is_compared_at_once = False  # whether they check that before each write
+
+    @property
+    @abstractmethod
+    def tier(self) -> Tier: ...
 
     @abstractmethod
     def load(self, split: Split, writing: bool) -> Tensor: ...
@@ -68,6 +73,14 @@ class Home(ABC):
     @abstractmethod
     def store(self, split: Split, values: Tensor | None) -> None:
         """`None` stands for zeros."""
+
+    def piece_norm_part(self, split: Split, order: float) -> float:
+        """What this rank's piece contributes to the tensor's norm."""
+        return local_norm_part(self.load(split, writing=False), order)
+
+    def multiply_later(self, split: Split, factor: float | Tensor) -> bool:
+        """Says whether the home has taken the factor on, to apply it when the piece is next used."""
+        return False
 
     def note_assigned(self, split: Split, values: Tensor) -> None:  # noqa: B027 (only weights and gradients care)
         """Hears that the piece was just given these values by an assignment to `.data`."""
@@ -80,12 +93,16 @@ def assign(destination: Tensor, values: Tensor | None) -> None:
         destination.copy_(values)
 
 
-@dataclass
 class Private(Home):
     """The home of a piece that belongs to no bucket."""
 
-    values: Tensor
-    tier: Tier
+    def __init__(self, values: Tensor, tier: Tier) -> None:
+        self._values = values
+        self._tier = tier
+
+    @property
+    def tier(self) -> Tier:
+        return self._tier
 
     @classmethod
     def beside(cls, piece: "Piece", values: Tensor) -> "Private":
@@ -94,10 +111,29 @@ class Private(Home):
         return cls(values, "device" if on_device else "cpu")
 
     def load(self, split: Split, writing: bool) -> Tensor:
-        return self.values
+        return self._values
 
     def store(self, split: Split, values: Tensor | None) -> None:
-        assign(self.values, values)
+        assign(self._values, values)
+
+
+class StockState(Home):
+    """The home of a piece that a stock optimizer may keep. It counts against the budget, and moves with its bucket."""
+
+    def __init__(self, split: Split, values: Tensor, tier: Tier) -> None:
+        split.allocator.require_room(tier, "optimizer", values.nbytes)
+        self._slab = split.allocator.adopt(Storage(values, tier), "optimizer")
+        split.allocator.optimizer_state[split.bucket.index].add(self._slab)
+
+    @property
+    def tier(self) -> Tier:
+        return self._slab.tier
+
+    def load(self, split: Split, writing: bool) -> Tensor:
+        return self._slab.write()
+
+    def store(self, split: Split, values: Tensor | None) -> None:
+        assign(self._slab.write(), values)
 
 
 @dataclass(eq=False)

@@ -24,8 +24,8 @@ from torch import Tensor
 
 from shardoffload import torch_private
 from shardoffload.offload import map_tensors, tensors_in
-from shardoffload.sharding.tensors.norms import global_norm, local_norm_part
-from shardoffload.sharding.tensors.piece import Piece, Private
+from shardoffload.sharding.tensors.norms import global_norm
+from shardoffload.sharding.tensors.piece import Home, Piece, Private, StockState
 from shardoffload.sharding.tensors.sameness import require_same_operands, require_same_write
 
 aten = torch.ops.aten
@@ -221,6 +221,8 @@ def _elementwise(operation: Any, args: Any, kwargs: dict) -> Any:
 
     for each in written:
         require_same_write(each.piece, [*args, *kwargs.values()])
+    if name in ("mul_", "_foreach_mul_") and len(sharded) == 1 and _multiplies_later(first, args[1]):
+        return args[0] if name == "mul_" else None
     pieces = {id(each): each.piece.load(writing=True) for each in written}
     leader = written[0] if written else first  # The work is done where this one's piece is.
     if not written:
@@ -251,12 +253,20 @@ def _elementwise(operation: Any, args: Any, kwargs: dict) -> Any:
     return map_tensors(lambda values: _adopt(values, first, reported, lasting=name in _ALLOCATING), result)
 
 
+def _multiplies_later(tensor: ShardedTensor, factor: Any) -> bool:
+    """This is how stock clipping scales a gradient. An optimizer can fold the factor into its own pass."""
+    if isinstance(factor, Tensor):
+        is_a_number = not isinstance(factor, ShardedTensor) and factor.ndim == 0 and factor.is_floating_point()
+    else:
+        is_a_number = isinstance(factor, int | float)
+    return is_a_number and tensor.piece.home.multiply_later(tensor.piece.split, factor)
+
+
 def _adopt(values: Tensor, like: ShardedTensor, device: torch.device, lasting: bool) -> ShardedTensor:
     split = like.piece.split
-    home = Private.beside(like.piece, values)
+    home: Home = Private.beside(like.piece, values)
     if lasting:
-        split.tiers.require_room(home.tier, "optimizer", values.nbytes)
-        split.tiers.charge(home, home.tier, "optimizer", values.nbytes)
+        home = StockState(split, values, home.tier)
     return ShardedTensor(Piece(split, home), torch.empty(like.shape, dtype=values.dtype, device="meta"), device)
 
 
@@ -278,7 +288,8 @@ def _norm(operation: Any, args: Any, kwargs: dict) -> Any:
     if dimensions or keep_dimensions or order <= 0 or "out" in kwargs or not tensor._covers_its_piece():
         return _on_whole_tensors(operation, args, kwargs)
     split = tensor.piece.split
-    norm = global_norm(split.ranks, f"take the norm of '{split.name}'", [local_norm_part(tensor.local(), order)], order)
+    part = tensor.piece.home.piece_norm_part(split, order)
+    norm = global_norm(split.ranks, f"take the norm of '{split.name}'", [part], order)
     return torch.tensor(norm, dtype=kwargs.get("dtype") or tensor.dtype, device=tensor.device)
 
 
