@@ -50,7 +50,7 @@ class HugeEmbedding(nn.Module):
         return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten() % self.classes)}
 
 
-def _llama(vocabulary: int, *, depth: int, width: int, mlp_width: int, heads: int, kv_heads: int) -> nn.Module:
+def llama(vocabulary: int, *, depth: int, width: int, mlp_width: int, heads: int, kv_heads: int) -> nn.Module:
     config = transformers.LlamaConfig(
         vocab_size=vocabulary,
         num_hidden_layers=depth,
@@ -124,11 +124,11 @@ class Architecture:
 
 
 ARCHITECTURES = {
-    "smollm2-135m": Architecture(partial(_llama, depth=30, width=576, mlp_width=1536, heads=9, kv_heads=3), 49152),
-    "llama-400m": Architecture(partial(_llama, depth=30, width=1024, mlp_width=2816, heads=16, kv_heads=8), 49152),
-    "llama-1.3b": Architecture(partial(_llama, depth=28, width=2048, mlp_width=5632, heads=32, kv_heads=4), 49152),
-    "llama-3b": Architecture(partial(_llama, depth=28, width=3072, mlp_width=8192, heads=24, kv_heads=8), 128256),
-    "tiny-llama": Architecture(partial(_llama, depth=4, width=64, mlp_width=128, heads=4, kv_heads=2), 256),
+    "smollm2-135m": Architecture(partial(llama, depth=30, width=576, mlp_width=1536, heads=9, kv_heads=3), 49152),
+    "llama-400m": Architecture(partial(llama, depth=30, width=1024, mlp_width=2816, heads=16, kv_heads=8), 49152),
+    "llama-1.3b": Architecture(partial(llama, depth=28, width=2048, mlp_width=5632, heads=32, kv_heads=4), 49152),
+    "llama-3b": Architecture(partial(llama, depth=28, width=3072, mlp_width=8192, heads=24, kv_heads=8), 128256),
+    "tiny-llama": Architecture(partial(llama, depth=4, width=64, mlp_width=128, heads=4, kv_heads=2), 256),
     "gpt2": Architecture(_gpt2, 50257),
     "t5-small": Architecture(_t5, 32128),
     "mixture-of-experts": Architecture(_mixtral, 32000),

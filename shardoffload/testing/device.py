@@ -3,7 +3,7 @@
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -11,8 +11,9 @@ from torch import Tensor
 from shardoffload.memory import Device, Stream
 from shardoffload.memory.cuda import AcceleratorStream
 from shardoffload.memory.pages import anonymous_pages, tensor_over
+from shardoffload.testing.clock import Clock
 from shardoffload.testing.late_stream import LateStream
-from shardoffload.testing.sim import install, pinned, storage
+from shardoffload.testing.sim import install, pinned, storage, timing
 
 
 class SimulatedDevice(Device):
@@ -24,6 +25,8 @@ class SimulatedDevice(Device):
     With `strict=True` they are tensors of a second device type, "sim", which fails where a GPU would: on mixed
     devices, on activations that do not fit, and on any access that no stream or event has ordered. The type stays in
     the process for good. Each of its storages counts against the strict device that was made last before it.
+
+    A strict device with a `clock` also keeps virtual time, and takes its `cores`, `rates` and `tile_elements` from it.
     """
 
     accelerator = True
@@ -33,6 +36,7 @@ class SimulatedDevice(Device):
         capacity: int | None = None,
         *,
         strict: bool = False,
+        clock: Clock | None = None,
         delay: float = 0.0,
         bandwidth: float | None = None,
         peer_access: bool = True,
@@ -43,8 +47,11 @@ class SimulatedDevice(Device):
                 "delay and bandwidth cannot be used with strict=True, where a copy takes no time and stays in flight "
                 "until the host synchronizes on it. Leave them out."
             )
+        if clock and not strict:
+            raise ValueError("A clock needs strict=True, since only the strict device sees kernels and streams.")
         self.capacity = capacity
         self.strict = strict
+        self.clock = clock
         self.link_bandwidth = bandwidth or 0.0
         self.peer_access = peer_access
         self.allocated = 0
@@ -54,9 +61,15 @@ class SimulatedDevice(Device):
         self._lock = threading.RLock()
         if strict:
             storage.count_against(self)
+            timing.report_to(timing.NO_CLOCK)  # Installing runs kernels, which are not the user's.
             install.install()
             self.torch_device = storage.device()
             self.pin = pinned.register
+        if clock:
+            timing.report_to(clock.timer)
+            self.cores = clock.cores
+            self.rates = clock.rates
+            self.tile_elements = clock.tile_elements
         super().__init__()
 
     def reserve(self, nbytes: int) -> None:
@@ -94,6 +107,12 @@ class SimulatedDevice(Device):
                 yield
         finally:
             self.release(unseen)
+
+    @contextmanager
+    def one_kernel(self, nbytes: int) -> Iterator[None]:
+        """On the clock, the operations inside are one fused kernel that moves `nbytes` of the device's memory."""
+        with self.clock.timer.one_kernel(nbytes) if self.clock else nullcontext():
+            yield
 
     def new_stream(self) -> Stream:
         return AcceleratorStream(self.torch_device) if self.strict else LateStream(self._copy_seconds)

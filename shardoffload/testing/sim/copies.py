@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardoffload.testing.sim import order, pinned, storage, streams
+from shardoffload.testing.sim import order, pinned, storage, streams, timing
 
 _NAME = "aten::copy_"
 
@@ -25,6 +25,7 @@ def copy_(destination: Tensor, source: Any, non_blocking: bool = False) -> Tenso
         host_destination = storage.host_alias(destination, True, uses)
         order.issue(streams.current_stream().clock, _NAME, uses)
         host_destination.copy_(host_source)
+        streams.time_kernel(_NAME, [host_destination, host_source], host_destination)
     elif not destination.is_cpu and not source.is_cpu:
         raise RuntimeError(f"Cannot copy from {source.device} to {destination.device}. Copy through the CPU.")
     elif destination.numel() == 0:
@@ -85,14 +86,18 @@ def _transfer(destination: Tensor, source: Tensor, non_blocking: bool) -> None:
     uses: list[order.Use] = []
     alias = storage.host_alias(source if downloads else destination, not downloads, uses)
     stream = streams.current_stream()
+    timer = timing.timer()
+    pinned_range = pinned.find(host)
+    if not pinned_range and not downloads:
+        timer.stage(host.nbytes)
     with order.lock:
-        pinned_range = pinned.find(host)
         if pinned_range:
             start = host.data_ptr() - pinned_range.address
             if host.data_ptr() + host.nbytes > pinned_range.end:
                 raise RuntimeError("A copy's host memory must be pinned as one range, or not at all.")
             uses.append((pinned_range.history, order.byte_range(start, host.nbytes), downloads))
         order.issue(stream.clock, f"{_NAME} to the {'host' if downloads else 'device'}", uses)
+        timer.transfer(stream.stream_id, host.nbytes, downloads)
         if pinned_range and non_blocking:
             if downloads:
                 pinned_range.download(stream.clock, start, _bytes_of(alias).clone().numpy())
@@ -106,6 +111,8 @@ def _transfer(destination: Tensor, source: Tensor, non_blocking: bool) -> None:
         destination.copy_(alias)
     else:
         alias.copy_(source)
+    if not pinned_range and downloads:
+        timer.stage(host.nbytes)
 
 
 def _bytes_of(dense: Tensor) -> Tensor:

@@ -69,6 +69,7 @@ class Kernel:
         if self._generator_position is not None:
             self._draw_on_the_device(host_args, kwargs)
         result = self._compute(*host_args, **kwargs)
+        streams.time_kernel(self.name, host_args, [result, [alias for _, alias in written]])
         for tensor, alias in written:
             if alias.shape != tensor.shape:
                 storage.take_geometry(tensor, alias, self.name)

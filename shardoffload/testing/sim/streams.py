@@ -3,14 +3,14 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 
-from shardoffload.testing.sim import order, pinned, private
+from shardoffload.testing.sim import order, pinned, private, timing
 
 _ids = itertools.count()
 _clocks: "weakref.WeakValueDictionary[int, order.Clock]" = weakref.WeakValueDictionary()  # By stream id.
@@ -22,22 +22,33 @@ class Event:
 
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         self.point: order.Point = {}
+        self._timer = timing.NO_CLOCK
+        self._marker: Any = None  # The same point, as `_timer` knows it.
 
     def record(self, stream: "Stream | None" = None) -> None:
+        stream = stream or current_stream()
         with order.lock:
-            self.point = (stream or current_stream()).clock.now()
+            self.point = stream.clock.now()
+            self._timer = timing.timer()
+            self._marker = self._timer.record(stream.stream_id)
 
     def wait(self, stream: "Stream | None" = None) -> None:
+        stream = stream or current_stream()
         with order.lock:
-            (stream or current_stream()).clock.wait_for(self.point)
+            stream.clock.wait_for(self.point)
+            self._timer.wait(stream.stream_id, self._marker)
 
     def synchronize(self) -> None:
+        point = self.point  # Another thread may record the event again during the wait.
+        self._timer.synchronize(self._marker)
         with order.lock:
-            pinned.synchronize(self.point)
+            pinned.synchronize(point)
             order.raise_deferred()
 
     def query(self) -> bool:
-        """The work is done as soon as the host asks, so that a loop that polls ends."""
+        """Without a clock, the work is done as soon as the host asks, so that a loop that polls ends."""
+        if not self._timer.query(self._marker):
+            return False
         self.synchronize()
         return True
 
@@ -116,8 +127,18 @@ def stream(stream: Stream | None) -> Iterator[None]:
 def synchronize(device: Any = None) -> None:
     """The host waits for all streams."""
     with order.lock:
-        pinned.synchronize(order.Clock.end_of_all())
+        end = order.Clock.end_of_all()
+    timing.timer().synchronize_streams()
+    with order.lock:
+        pinned.synchronize(end)
         order.raise_deferred()
+
+
+def time_kernel(name: str, arguments: Sequence[Any], outputs: Any) -> None:
+    """Tells the device's clock, if it has one, of a kernel on the current stream."""
+    timer = timing.timer()
+    if timer is not timing.NO_CLOCK:
+        timer.launch(current_stream().stream_id, timing.KernelCall.of(name, arguments, outputs))
 
 
 def clock_of(stream: torch.Stream) -> order.Clock:
