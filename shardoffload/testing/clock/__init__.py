@@ -6,6 +6,7 @@ time, and time moves only while all of them wait (`threads.py`). So a program ta
 """
 
 from shardoffload.testing.clock.clock import Clock
+from shardoffload.testing.clock.streams import Overheads
 from shardoffload.testing.clock.threads import DeadlockError
 
-__all__ = ["Clock", "DeadlockError"]
+__all__ = ["Clock", "DeadlockError", "Overheads"]

@@ -8,7 +8,7 @@ from shardoffload.plan.rates import Rates
 from shardoffload.testing.clock.cores import ClockedCores
 from shardoffload.testing.clock.hardware import Hardware, Resource
 from shardoffload.testing.clock.host_operations import HostOperations
-from shardoffload.testing.clock.streams import StreamTimer
+from shardoffload.testing.clock.streams import Overheads, StreamTimer
 from shardoffload.testing.clock.threads import Scheduler
 
 
@@ -22,17 +22,17 @@ class Clock:
         shrink: how many times smaller the model's widths, vocabulary and sequences are than those to be timed. Its
             matrices then have 1/shrink**2 of the bytes and their products 1/shrink**3 of the flops. `self.rates` and
             `self.tile_elements` are cut to match, so seconds are those of the full size.
-        launch_seconds: what a thread spends on issuing one kernel or copy.
+        overheads: the fixed costs of an operation. Default: `Overheads()`.
     """
 
-    def __init__(self, rates: Rates, *, shrink: int = 1, launch_seconds: float = 10e-6) -> None:
-        if shrink < 1 or launch_seconds <= 0:
-            raise ValueError(f"A Clock needs shrink >= 1 and launch_seconds > 0, not {shrink} and {launch_seconds}.")
+    def __init__(self, rates: Rates, *, shrink: int = 1, overheads: Overheads | None = None) -> None:
+        if shrink < 1:
+            raise ValueError(f"Clock(shrink={shrink}) must be at least 1: it divides the model's widths.")
         self.rates = _shrunk(rates, shrink)
         self.tile_elements = max(Device.tile_elements // shrink**2, 1)
         self._hardware = Hardware(self.rates)
         self._scheduler = Scheduler(self._hardware)
-        self.timer = StreamTimer(self.rates, launch_seconds, self._hardware, self._scheduler)
+        self.timer = StreamTimer(self.rates, overheads or Overheads(), self._hardware, self._scheduler)
         self.cores = ClockedCores(rates.threads, self._hardware, self._scheduler, self.timer)
 
     def now(self) -> float:

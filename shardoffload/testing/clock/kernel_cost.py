@@ -8,8 +8,9 @@ from shardoffload.plan.rates import Rates
 from shardoffload.testing.sim.timing import KernelCall, tensors_in
 
 # `Rates.flops` is an average over a whole pass. The clock charges a pass's memory-bound kernels separately, so its
-# matrix products must run faster than that. Fitted to Llama 3B's forward and backward on 16,384 tokens on an H200.
-MATMUL_SPEEDUP = 1.5
+# matrix products must run faster than that. Fitted, with the default `Overheads.kernel`, to Llama 3B's forward and
+# backward on 4,096 and 16,384 tokens on an H200.
+MATMUL_SPEEDUP = 1.37
 
 _LEFT_FACTORS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # Each matrix product, and that argument's position.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from shardoffload.plan.rates import Rates
 from shardoffload.testing.clock.hardware import Hardware, Resource, Task
@@ -9,13 +10,23 @@ from shardoffload.testing.clock.kernel_cost import kernel_seconds
 from shardoffload.testing.clock.threads import HostThread, Scheduler
 from shardoffload.testing.sim.timing import KernelCall, Timer
 
+_POLL_SECONDS = 10e-6  # A query that fails must take some time, or a loop that polls would never end.
+
+
+@dataclass(frozen=True)
+class Overheads:
+    """Seconds that an operation costs whatever its size. So they are the same for a twin as for the full model."""
+
+    launch: float = 10e-6  # of the thread that issues a kernel or a copy
+    kernel: float = 5e-6  # of the device, which is partly idle as each kernel starts and ends
+
 
 class StreamTimer(Timer):
     """Owns the last task of each stream, which is also the marker that an event records."""
 
-    def __init__(self, rates: Rates, launch_seconds: float, hardware: Hardware, scheduler: Scheduler) -> None:
+    def __init__(self, rates: Rates, overheads: Overheads, hardware: Hardware, scheduler: Scheduler) -> None:
         self._rates = rates
-        self._launch_seconds = launch_seconds
+        self._overheads = overheads
         self._hardware = hardware
         self._scheduler = scheduler
         self._last_tasks: dict[int, Task] = {}
@@ -38,12 +49,12 @@ class StreamTimer(Timer):
     def launch(self, stream: int, call: KernelCall) -> None:
         thread = self._scheduler.current()
         if thread not in self._fusing:
-            self._queue(stream, Resource.COMPUTE, kernel_seconds(call, self._rates))
+            self._queue(stream, Resource.COMPUTE, self._overheads.kernel + kernel_seconds(call, self._rates))
             return
         nbytes = self._fusing[thread]
         if nbytes is not None:
             self._fusing[thread] = None
-            self._queue(stream, Resource.COMPUTE, nbytes / self._rates.device_bandwidth)
+            self._queue(stream, Resource.COMPUTE, self._overheads.kernel + nbytes / self._rates.device_bandwidth)
 
     def transfer(self, stream: int, nbytes: int, downloads: bool) -> None:
         self._queue(stream, Resource.DOWNLOAD if downloads else Resource.UPLOAD, nbytes)
@@ -59,11 +70,10 @@ class StreamTimer(Timer):
             self._last_tasks[stream] = self._hardware.join([self._last_tasks.get(stream), marker])
 
     def query(self, marker: Task | None) -> bool:
-        """A query that fails takes as long as a launch, so that a loop that polls ends."""
         self._scheduler.catch_up()
         if marker is None or marker.done:
             return True
-        self._scheduler.launch(self._launch_seconds)
+        self._scheduler.launch(_POLL_SECONDS)
         return False
 
     def synchronize(self, marker: Task | None) -> None:
@@ -73,5 +83,5 @@ class StreamTimer(Timer):
         self._scheduler.wait_for(self._hardware.join(self._last_tasks.values()))
 
     def _queue(self, stream: int, resource: Resource, work: float) -> None:
-        launch = self._scheduler.launch(self._launch_seconds)
+        launch = self._scheduler.launch(self._overheads.launch)
         self._last_tasks[stream] = self._hardware.add(resource, work, [self._last_tasks.get(stream), launch])
