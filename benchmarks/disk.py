@@ -24,7 +24,7 @@ import shardoffload
 from benchmarks.cases import Case
 from benchmarks.memory import peak_pss_during, summed_pss
 from benchmarks.models import ARCHITECTURES, build_batches
-from shardoffload.plan.report import step_traffic
+from shardoffload.plan import Workload, predict
 
 STATE_BYTES_PER_PARAMETER = 16  # an fp32 weight, its gradient and two moments
 BLOCK_BYTES, BLOCKS = 2**24, 128
@@ -108,7 +108,8 @@ def main() -> None:
     step()
     peak = peak_pss_during(step, ranks)
     seconds = median(together(step) for _ in range(arguments.steps))
-    traffic = step_traffic(model.layout, model._sharded.plan, replicas=1, micro_batches=1)
+    plan = model._sharded.plan
+    traffic = predict(model.layout, plan.tiers, plan.machine, Workload()).traffic
     on_disk = traffic["disk_read"] / reads + traffic["disk_written"] / writes
     size = dist.get_world_size()
     rows = {

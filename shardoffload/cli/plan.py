@@ -1,4 +1,4 @@
-"""Say from a transformers config whether a job fits, and what it holds and moves. No weights are read."""
+"""Say from a transformers config whether a job fits, what it holds and moves, and how fast it should be."""
 
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -10,11 +10,23 @@ from humanfriendly import format_size
 from tabulate import tabulate
 from torch import nn
 
+from shardoffload.cli import speed
 from shardoffload.errors import MemoryBudgetError
-from shardoffload.plan import Kind, Layout, Machine, MemoryPlan, Placement, Tier, automatic_groups, lay_out, plan_memory
+from shardoffload.plan import (
+    Kind,
+    Layout,
+    Machine,
+    MemoryPlan,
+    Placement,
+    Tier,
+    Workload,
+    automatic_groups,
+    lay_out,
+    plan_memory,
+    predict,
+)
 from shardoffload.plan.costs import total
 from shardoffload.plan.placement import size_text
-from shardoffload.plan.report import step_traffic
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _UNLIMITED = 2**60
@@ -44,12 +56,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--disk-path", metavar="FOLDER", help="lets state beyond --host-memory spill")
     for kind in ("params", "grads", "optimizer"):
         add(f"--{kind}", choices=get_args(Tier), default="cpu", help="their tier (default: cpu)")
-    add("--update", choices=["cpu", "device"], default="cpu", help="what steps offloaded state (default: cpu)")
+    add("--update", choices=["auto", "cpu", "device"], default="auto", help="what steps state (default: both)")
     add("--batch-size", type=_count, default=1, help="sequences per rank and micro-batch (default: 1)")
     add("--sequence-length", type=_count, default=2048, help="default: 2048")
     add("--accumulation", type=_count, default=1, help="micro-batches per step (default: 1)")
     add("--lora-rank", type=_count, help="freeze the model, and adapt every linear layer but the head")
     add("--activation-checkpointing", action="store_true", help="recompute each block in backward")
+    speed.add_arguments(parser)
 
 
 def run(arguments: Namespace) -> None:
@@ -67,10 +80,13 @@ def _report(arguments: Namespace) -> None:
     if ranks % per_host or ranks % shard_size:
         raise ValueError(f"--ranks {ranks} must be a multiple of --ranks-per-host and --shard-size.")
     typed: dict[str, Any] = {each.name: getattr(arguments, each.name, each.default) for each in fields(Placement)}
-    placement = Placement(**typed)
+    if Placement(**typed).device_memory == "auto":
+        raise ValueError("'auto' needs the GPU itself to measure. Give its size, such as --device-memory 24GB.")
+    rates = speed.rates_of(arguments, per_host)
     model: Any = empty_model(arguments.model, arguments.lora_rank)
     layout = lay_out(model, automatic_groups(model, None), _DTYPES[arguments.dtype], shard_size)
-    activations = _activation_memory(model.config.get_text_config(), layout, arguments)
+    config = model.config.get_text_config()
+    activations = _activation_memory(config, layout, arguments)
     typed["activation_memory"] = size_text(activations)
     placement = Placement(**typed)
     counts = [sum(p.numel() for p in model.parameters() if p.requires_grad or every) for every in (True, False)]
@@ -84,14 +100,24 @@ def _report(arguments: Namespace) -> None:
         replicated=ranks > shard_size,
         peer_access=arguments.peer_access,
         ranks_per_host=per_host,
+        rates=rates,
         accumulates=arguments.accumulation > 1,
     )
-    plan = plan_memory(layout, placement, machine)
-    traffic = step_traffic(layout, plan, ranks // shard_size, arguments.accumulation)
+    workload = Workload(
+        tokens=arguments.batch_size * arguments.sequence_length,
+        micro_batches=arguments.accumulation,
+        recomputes=arguments.activation_checkpointing,
+        flops_per_token=speed.flops_per_token(config, layout, arguments.sequence_length),
+    )
+    plan = plan_memory(layout, placement, machine, workload, may_start_accumulating=False)
+    prediction = predict(layout, plan.tiers, plan.machine, workload, replicas=ranks // shard_size)
+    traffic = prediction.traffic
     print(_memory_table(plan, placement), end="\n\n")
     rows = [(name, _size(traffic[route])) for route, name in _ROUTES.items() if traffic[route]] or [("none", "")]
     print(tabulate(rows, headers=("traffic per rank and step", ""), colalign=("left", "right")), end="\n\n")
-    print("State and traffic are exact for shardoffload.AdamW. Buffers are a peak; activations (~) are an estimate.")
+    if on_gpu:
+        print(speed.describe(prediction, arguments), end="\n\n")
+    print("State is exact for shardoffload.AdamW, and buffers are a peak. Activations (~) and times are estimates.")
     budgeted = placement.host_memory and (placement.device_memory or not on_gpu)
     print("It fits" if budgeted else "It needs the totals above", f"with {_as_code(typed)}.")
 
@@ -153,7 +179,7 @@ def _memory_table(plan: MemoryPlan, placement: Placement) -> str:
 
 
 def _as_code(typed: dict[str, Any]) -> str:
-    defaults = vars(Placement()) | {"update": "cpu"}
+    defaults = vars(Placement())
     return f"Placement({', '.join(f'{key}={value!r}' for key, value in typed.items() if value != defaults[key])})"
 
 

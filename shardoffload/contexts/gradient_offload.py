@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from shardoffload.buckets import DeviceLike
 from shardoffload.contexts.hook_context import HookContext
-from shardoffload.memory import Device, Event
+from shardoffload.memory import Device, Event, Transfers
 from shardoffload.offload.backward import however_backward_ends
-from shardoffload.memory import Transfers
 from shardoffload.offload.plain_tensors import is_plain_on, laid_out_like, shared_device
 
 _IN_FLIGHT = 4  # copies that may run beside backward before it waits for the oldest

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from shardoffload import torch_private
 from shardoffload.buckets import GradBucket
-from shardoffload.memory import Device, Event
+from shardoffload.memory import Device, Event, Transfers
 from shardoffload.memory.forks import pages_shared_with_forks
 from shardoffload.memory.pages import anonymous_pages, pinned, tensor_over
-from shardoffload.memory import Transfers
-from shardoffload.offload.plain_tensors import is_plain_on, laid_out_like
 from shardoffload.offload.interfaces import Arrival
+from shardoffload.offload.plain_tensors import is_plain_on, laid_out_like
 from shardoffload.offload.versions import VersionCounters
 from shardoffload.plan import Layout
 

@@ -21,8 +21,8 @@ from shardoffload.memory import Device
 from shardoffload.meter import Meter
 from shardoffload.offload.activations import SavedTensorOffloadContext
 from shardoffload.offload.arguments import moved_to
-from shardoffload.offload.plain_tensors import shared_device
 from shardoffload.offload.engine import Engine
+from shardoffload.offload.plain_tensors import shared_device
 from shardoffload.plan import ClassesOrNames, find_units, lay_out
 
 Strategy = Literal["block", "module"]

@@ -116,7 +116,7 @@ def _widening(stored: Any) -> Any:
         return np.uint32(np.uint32(stored) << 16).view(np.float32)
 
     def from_float16(stored: Any) -> Any:
-        return _extend_half(stored)
+        return _extend_half(stored)  # type: ignore[call-arg]
 
     def unchanged(stored: Any) -> Any:
         return stored
@@ -132,7 +132,7 @@ def _narrowing(value: Any, array: Any) -> Any:
         return to_nearest_even if value == value else _BFLOAT16_NAN
 
     def to_float16(value: Any, array: Any) -> Any:
-        return _truncate_to_half(value)
+        return _truncate_to_half(value)  # type: ignore[call-arg]
 
     def unchanged(value: Any, array: Any) -> Any:
         return value

@@ -55,12 +55,16 @@ class Allocator:
     def allocate(self, tier: Tier, kind: Kind, numel: int, dtype: torch.dtype) -> Slab:
         """A slab of zeros. State that the plan did not foresee goes to a slower tier rather than over the budget."""
         nbytes = numel * dtype.itemsize
-        if tier == "device" and kind == "grads" and not self._fits(tier, nbytes):
-            tier = "cpu"
+        tier = self.tier_with_room(tier, kind, nbytes)
         if tier == "cpu" and self._scratch and not self._fits(tier, nbytes):
             tier = "disk"
         self.require_room(tier, kind, nbytes)
         return self.adopt(self._new_storage(tier, kind, numel, dtype), kind)
+
+    def tier_with_room(self, tier: Tier, kind: Kind, nbytes: int) -> Tier:
+        """State that was only promoted to the device stays on the host if the device has turned out to be full."""
+        promoted = tier == "device" and kind in self.plan.promoted_kinds
+        return "cpu" if promoted and not self._fits(tier, nbytes) else tier
 
     def adopt(self, storage: Storage, kind: Kind) -> Slab:
         """A slab over bytes that exist already."""
@@ -69,7 +73,7 @@ class Allocator:
 
     def move(self, slab: Slab, tier: Tier) -> None:
         """Changes the slab's tier and keeps its values. If that raises, the slab is as it was."""
-        if slab.tier == tier:
+        if slab.tier == tier or self.tier_with_room(tier, slab.kind, slab.numel * slab.dtype.itemsize) != tier:
             return
         slab.wait(writing=True)
         moved = self._new_storage(tier, slab.kind, slab.numel, slab.dtype)

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from shardoffload import torch_private
 from shardoffload.buckets import DeviceLike
-from shardoffload.memory import Device, Event
+from shardoffload.memory import Device, Event, Transfers
 from shardoffload.memory.pages import Pool
 from shardoffload.offload.backward import however_backward_ends
-from shardoffload.memory import Transfers
 from shardoffload.offload.plain_tensors import is_plain_on, shared_device
 from shardoffload.offload.saved import SavedTensorHooks, Unpack
 

@@ -1,14 +1,12 @@
 """What the offload contexts need to know about a plain tensor and its device before they copy it."""
 
-from collections import deque
-from collections.abc import Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from shardoffload.buckets import DeviceLike
-from shardoffload.memory import Device, Event, open_device
+from shardoffload.memory import Device, open_device
 
 _open_once = cache(open_device)
 

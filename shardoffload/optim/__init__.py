@@ -1,7 +1,6 @@
 """The fast optimizer, loss scaling, and what stock optimizers need."""
 
-# These install step hooks, which run in this order: checks first, then placement, then what depends on it.
-from shardoffload.optim import same_step, placing, lbfgs, muon, room, stock_adamw  # noqa: F401, I001
+from shardoffload.optim import lbfgs, muon, placing, room, same_step, stock_adamw  # noqa: F401 (they install hooks)
 from shardoffload.optim.adamw import AdamW
 from shardoffload.optim.scaler import GradScaler
 

@@ -67,7 +67,8 @@ def _require_room(optimizer: optim.Optimizer) -> None:
         shortage = None
         try:
             for tier, nbytes in by_tier.items():
-                allocator.require_room(tier, "optimizer", nbytes)
+                if allocator.tier_with_room(tier, "optimizer", nbytes) == tier:
+                    allocator.require_room(tier, "optimizer", nbytes)
         except MemoryBudgetError as error:
             shortage = f"On rank {ranks.rank}, {error} The weights are unchanged."
         shortage = ranks.meet("make room for the optimizer's state", shortage, lambda mine, theirs: mine or theirs)

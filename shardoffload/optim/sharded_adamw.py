@@ -15,6 +15,7 @@ from shardoffload.interrupts import uninterruptible
 from shardoffload.kernels.adamw import AdamWRule, FusedAdamWRule, Hyperparameters
 from shardoffload.sharding import Shard, ShardedParameter
 from shardoffload.sharding.agreement import together
+from shardoffload.sharding.placer import placer_of
 from shardoffload.sharding.shards.clipping import first_non_finite
 from shardoffload.sharding.shards.state import StateShard
 from shardoffload.sharding.updater import Rule, ShardUpdate, Updater
@@ -64,7 +65,7 @@ class ShardedAdamW:
                     members[parameter.shard][parameter.position] = hyperparameters
         by_model: dict[Updater, Members] = defaultdict(dict)
         for shard in sorted(members, key=lambda shard: shard.layout.index):
-            by_model[_updater_of(shard)][shard] = members[shard]
+            by_model[placer_of(shard).updater][shard] = members[shard]
 
         for updater, its_members in by_model.items():
             self._allocate(updater, its_members)
@@ -115,11 +116,6 @@ class ShardedAdamW:
 def snapshot(group: dict[str, Any]) -> Hyperparameters:
     lr, beta1, beta2, decay, eps = map(float, (group["lr"], *group["betas"], group["weight_decay"], group["eps"]))
     return Hyperparameters(lr, beta1, beta2, decay, eps, group["amsgrad"], group["maximize"])
-
-
-def _updater_of(shard: Shard) -> Updater:
-    parameter: Any = shard.parameters[0]
-    return parameter.placer.updater
 
 
 def _kind_of_rule(shard: Shard, members: dict[int, Hyperparameters]) -> type[AdamWRule]:

@@ -5,8 +5,8 @@ from shardoffload.plan.costs import BucketTiers, Machine
 from shardoffload.plan.layout import BucketLayout, Layout, Member, lay_out, master_dtype
 from shardoffload.plan.placement import Kind, Placement, Tier
 from shardoffload.plan.rates import Rates
-from shardoffload.plan.timing import Workload, predict
 from shardoffload.plan.report import MemoryReport
+from shardoffload.plan.timing import Workload, predict
 from shardoffload.plan.units import ClassesOrNames, Unit, automatic_groups, find_units
 
 __all__ = [
@@ -20,14 +20,14 @@ __all__ = [
     "MemoryPlan",
     "MemoryReport",
     "Placement",
-    "Tier",
     "Rates",
-    "Workload",
-    "predict",
+    "Tier",
     "Unit",
+    "Workload",
     "automatic_groups",
     "find_units",
     "lay_out",
     "master_dtype",
     "plan_memory",
+    "predict",
 ]

@@ -13,7 +13,7 @@ from shardoffload.plan import costs, schedule
 from shardoffload.plan.costs import BucketTiers, Bytes, Machine, total
 from shardoffload.plan.layout import Layout
 from shardoffload.plan.ledger import Ledger
-from shardoffload.plan.placement import Placement, Tier, size_text
+from shardoffload.plan.placement import Kind, Placement, Tier, size_text
 from shardoffload.plan.promotion import can_move, keep_gathered, promotions
 from shardoffload.plan.timing import Workload, predict
 
@@ -29,6 +29,7 @@ class MemoryPlan:
     tiers: tuple[BucketTiers, ...]
     planned: Bytes
     limits: dict[Tier, int]
+    promoted_kinds: frozenset[Kind]  # those that are on the device only because there was room
     pool: int  # of the host's planned buffers, those that are lent and taken back
     passing: int  # of the device's planned buffers, those that come and go with each unit
     disk_window: int
@@ -98,6 +99,8 @@ def _plan(
     if "device" in limits and total(planned, "device") > limits["device"]:
         others = taken.get("device", 0)
         raise _device_is_too_small(total(planned, "device") + others, limits["device"] + others, reserve, placement)
+    asked_tiers: dict[Kind, Tier] = {"params": placement.params, "grads": placement.grads}
+    asked_tiers |= {"masters": placement.optimizer, "optimizer": placement.optimizer}
     # A weight that is unfrozen later may need a stream that nobody planned for.
     least_streaming_buffer = costs.streaming_buffer(min(layout.buckets, key=lambda each: each.shard_size), machine)
     return MemoryPlan(
@@ -105,6 +108,7 @@ def _plan(
         tiers=tuple(ledger.tiers),
         planned=+planned,
         limits=limits,
+        promoted_kinds=frozenset(kind for kind, tier in asked_tiers.items() if tier != "device"),
         pool=ledger.buffers.pool,
         passing=ledger.buffers.passing,
         disk_window=window,

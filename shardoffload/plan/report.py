@@ -1,6 +1,5 @@
 """Bytes held, as users see them."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import get_args
@@ -8,10 +7,6 @@ from typing import get_args
 from humanfriendly import format_size
 from tabulate import tabulate
 
-from shardoffload.plan import costs
-from shardoffload.plan.budget import MemoryPlan
-from shardoffload.plan.costs import BucketTiers
-from shardoffload.plan.layout import Layout
 from shardoffload.plan.placement import Kind, Tier
 
 

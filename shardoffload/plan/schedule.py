@@ -12,6 +12,7 @@ again, but the commit runs while the cores would be idle. It must end before bac
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardoffload.plan import loads
@@ -74,6 +75,8 @@ def streamed_gradients(layout: Layout, tiers: Sequence[BucketTiers], machine: Ma
     on_host = [each.index for each in layout.buckets if each.trainable and tiers[each.index].grads == "cpu"]
     if not machine.streams_updates or not machine.cores_update:
         return frozenset(on_host if machine.streams_updates else ())
+
+    machine = replace(machine, accumulates=True)
 
     def evenly_spread(share: float) -> frozenset[int]:
         # The first bucket's gradient lands last, with nothing to hide behind, and the device's way is the shorter.

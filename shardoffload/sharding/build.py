@@ -8,46 +8,58 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import cast
+from typing import cast, get_args
 
 import torch
 from torch import Tensor, nn
 
 from shardoffload.comm import GlooMailboxes, Ranks, SharedMailboxes, SharedRegion, map_shared
+from shardoffload.errors import MemoryBudgetError
 from shardoffload.interrupts import hold_interrupts_back
-from shardoffload.memory import Device, Slab, Tiers
+from shardoffload.memory import Allocator, Device, Executors
 from shardoffload.memory.host import HEADROOM, available_memory, keep_freed_memory, return_freed_memory, staying_on
 from shardoffload.memory.pages import in_whole_pages, pinned, tensor_over
+from shardoffload.memory.slabs import Storage
 from shardoffload.meter import Meter
 from shardoffload.offload import Engine, SavedTensorOffloadContext
 from shardoffload.offload.structure import replace_buffers
-from shardoffload.plan import Layout, Machine, MemoryPlan, Placement, plan_memory
+from shardoffload.plan import Layout, Machine, MemoryPlan, Placement, Rates, Tier
 from shardoffload.plan.costs import all_mailbox_bytes, mailbox_bytes, resting_dtype, total
+from shardoffload.plan.sharing import Claim
 from shardoffload.sharding.agreement import together
 from shardoffload.sharding.autograd_hooks import hook_into_autograd
 from shardoffload.sharding.deferred import defer_large_gradients
 from shardoffload.sharding.exchange import Exchange
+from shardoffload.sharding.landing import Landing
 from shardoffload.sharding.mixed_dtypes import is_written_for_16_bits
+from shardoffload.sharding.mover import Mover
 from shardoffload.sharding.parameter import ShardedParameter
 from shardoffload.sharding.pass_writes import PassWrites
+from shardoffload.sharding.placer import Placer, make_room_for, room_for, unallocated_host_bytes
 from shardoffload.sharding.readiness import Readiness
-from shardoffload.sharding.shards.backlog import Backlog
 from shardoffload.sharding.shards.shard import Shard
 from shardoffload.sharding.shards.weights import WeightShard
 from shardoffload.sharding.tensors.batches import broadcast_batch, in_batches
 from shardoffload.sharding.tensors.piece import Split
-from shardoffload.sharding.transports import DeviceTransport, HostTransport
+from shardoffload.sharding.transports import DeviceTransport, HostTransport, Transport
+from shardoffload.sharding.updater import Updater
 
 _log = logging.getLogger("shardoffload")
 
 
 @dataclass(frozen=True)
 class Sharded:
-    plan: MemoryPlan
-    tiers: Tiers
+    """The parts of a sharded model that the wrapper talks to."""
+
+    allocator: Allocator
+    placer: Placer
     shards: list[Shard]
     engine: Engine
     readiness: Readiness  # The engine holds it only weakly.
+
+    @property
+    def plan(self) -> MemoryPlan:
+        return self.allocator.plan
 
 
 def shard_model(
@@ -60,25 +72,36 @@ def shard_model(
     meter: Meter,
 ) -> Sharded:
     """Everything that can fail comes first, so that a refused model is left as it was."""
-    plan = plan_memory(layout, placement, _survey(module, placement, ranks, device, shared_memory))
+    machine = _survey(module, placement, ranks, device, shared_memory)
+    claim = Claim(layout, placement, machine, device.identity)
+    plan = _plan_beside_other_models(claim, ranks)
     regions = _map_shared_regions(layout, plan, ranks, device)
     if regions is None:
         if ranks.rank == 0:
             _log.warning("shardoffload: the ranks cannot share memory here, so they will use the process group.")
-        plan, regions = plan_memory(layout, placement, replace(plan.machine, shared_memory=False)), {}
-    boxes, shared = regions.pop(_MAILBOXES, None), regions
+        claim = replace(claim, machine=replace(machine, shared_memory=False))
+        plan = _plan_beside_other_models(claim, ranks)
+        regions = {}
+    boxes = regions.pop(_MAILBOXES, None)
+    shared = regions
 
     with _making_room(module, plan, device):
-        shards = _allocate_shards(layout, plan, placement, shared, ranks, device, meter)
-    tiers = shards[0].tiers
-    transport = DeviceTransport(ranks, device, meter) if device.accelerator else _on_host(layout, boxes, ranks, tiers)
+        shards = _allocate_shards(claim, plan, shared, ranks, device, meter)
+    allocator = shards[0].allocator
+    executors = Executors(device, allocator)
+    updater = Updater(layout, device, allocator, executors, meter)
+    if device.accelerator:
+        landing = Landing(layout, device, allocator, executors, meter)
+        transport: Transport = DeviceTransport(ranks, device, landing, meter)
+    else:
+        transport = _on_host(layout, boxes, ranks, allocator)
     writes = PassWrites(shards, ranks, is_written_for_16_bits(module))
-    exchange = Exchange(shards, plan.machine, ranks, device, transport, writes, meter)
+    exchange = Exchange(shards, ranks, device, transport, writes, updater, meter)
     kept = [index for index, placed in enumerate(plan.tiers) if placed.keep_gathered]
     offloading = placement.activations == "cpu" and device.accelerator
     hooks = SavedTensorOffloadContext(device=device) if offloading else None
     engine = Engine(module, layout, exchange, exchange, ranks.sequencer, meter, kept, saved_tensor_hooks=hooks)
-    with staying_on(device.near_cores):
+    with staying_on(device.cores.near):
         _distribute_parameters(module, shards, ranks, engine)
     _distribute_buffers(module, ranks, device)
     if not device.accelerator:
@@ -88,15 +111,37 @@ def shard_model(
     readiness = Readiness(module, shards)
     engine.attach(module, readiness.check)
     engine.guard_calls(module)
+    # "auto" plans again before micro-batches start to add up, so it need not leave room for that.
+    claim = replace(claim, may_start_accumulating=not claim.is_automatic)
+    claim = replace(claim, machine=replace(claim.machine, shared_buckets=frozenset(shared)))
+    mover = Mover(shards, allocator, executors, exchange, engine)
+    placer = Placer(claim, shards, ranks, device, exchange, engine, mover, updater)
+    placer.watch_calls(module)
     hold_interrupts_back()
     return_freed_memory()
-    return Sharded(plan, tiers, shards, engine, readiness)
+    return Sharded(allocator, placer, shards, engine, readiness)
+
+
+def _plan_beside_other_models(claim: Claim, ranks: Ranks) -> MemoryPlan:
+    """All ranks leave the other models as much as any of them has to, and so make the same plan."""
+    if not (claim.placement.host_memory or claim.placement.device_memory):
+        return claim.plan({})
+    try:
+        mine, refusal = room_for(claim), None
+    except MemoryBudgetError as error:
+        mine, refusal = {}, f"The models of a process share one budget. {error}"
+    by_rank = ranks.gather("share the budgets with other models", [mine, refusal])
+    for _, refusal in by_rank:
+        if refusal:
+            raise MemoryBudgetError(refusal)
+    return claim.plan({tier: max(taken.get(tier, 0) for taken, _ in by_rank) for tier in get_args(Tier)})
 
 
 def _survey(module: nn.Module, placement: Placement, ranks: Ranks, device: Device, shared_memory: bool) -> Machine:
     """All ranks plan for the poorest of them, and so make the same plan."""
     about_to_be_freed = sum(parameter.nbytes for parameter in module.parameters() if parameter.is_cpu)
     host_memory = available_memory(0 if placement.host_memory else HEADROOM) // ranks.on_this_host + about_to_be_freed
+    host_memory -= unallocated_host_bytes()
     if placement.host_memory:
         host_memory = min(host_memory, cast(int, placement.host_memory) // ranks.on_this_host)
     mine = {
@@ -104,12 +149,16 @@ def _survey(module: nn.Module, placement: Placement, ranks: Ranks, device: Devic
         "ranks_per_host": ranks.on_this_host,
         "device_capacity": device.capacity or 0,
         "peer_access": device.peer_access,
-        "link_bandwidth": device.link_bandwidth,
-        "threads": torch.get_num_threads(),
+        "tile_elements": device.tile_elements,
+        "can_stream": device.copies_beside_the_host,
+        **vars(device.rates),
+        "threads": device.cores.count,
+        "host_bandwidth": device.rates.host_bandwidth / ranks.on_this_host,
     }
     least = ranks.meet("survey the machines", mine, lambda a, b: {key: min(a[key], b[key]) for key in a})
+    rates = Rates(**{name: least.pop(name) for name in vars(device.rates)})
     can_share = shared_memory and ranks.shard_size > 1 and ranks.each_replica_is_on_one_host()
-    return Machine(device.accelerator, shared_memory=can_share, replicated=ranks.replicas > 1, **least)
+    return Machine(device.accelerator, shared_memory=can_share, replicated=ranks.replicas > 1, rates=rates, **least)
 
 
 _MAILBOXES = -1  # the key of their region, among those of the buckets
@@ -121,7 +170,7 @@ def _map_shared_regions(
     wanted = {
         bucket.index: (bucket.size, resting_dtype(bucket))
         for bucket, placed in zip(layout.buckets, plan.tiers, strict=True)
-        if placed.shared(plan.machine)
+        if placed.shared(bucket, plan.machine)
     }
     if plan.machine.shared_memory and not device.accelerator:
         wanted[_MAILBOXES] = (SharedMailboxes.bytes_needed(ranks.shard_size, mailbox_bytes(layout)), torch.uint8)
@@ -144,10 +193,10 @@ def _map_shared_regions(
     return regions
 
 
-def _on_host(layout: Layout, shared: SharedRegion | None, ranks: Ranks, tiers: Tiers) -> HostTransport:
+def _on_host(layout: Layout, shared: SharedRegion | None, ranks: Ranks, allocator: Allocator) -> HostTransport:
     box_bytes = mailbox_bytes(layout)
     mailboxes = GlooMailboxes(ranks, box_bytes) if shared is None else SharedMailboxes(ranks, box_bytes, shared.values)
-    tiers.charge(mailboxes, "cpu", "buffers", all_mailbox_bytes(layout))
+    allocator.charge(mailboxes, "cpu", "buffers", all_mailbox_bytes(layout))
     return HostTransport(ranks, mailboxes)
 
 
@@ -174,28 +223,22 @@ def _making_room(module: nn.Module, plan: MemoryPlan, device: Device) -> Iterato
 
 
 def _allocate_shards(
-    layout: Layout,
-    plan: MemoryPlan,
-    placement: Placement,
-    shared: dict[int, SharedRegion],
-    ranks: Ranks,
-    device: Device,
-    meter: Meter,
+    claim: Claim, plan: MemoryPlan, shared: dict[int, SharedRegion], ranks: Ranks, device: Device, meter: Meter
 ) -> list[Shard]:
     shards = []
-    with together(ranks, "allocate its shards"), staying_on(device.near_cores):
-        tiers = Tiers(device, plan, placement.disk_path)
-        backlog = Backlog(meter, device.near_cores)
-        for bucket, placed in zip(layout.buckets, plan.tiers, strict=True):
+    with together(ranks, "allocate its shards"), staying_on(device.cores.near):
+        make_room_for(claim, plan, device)
+        allocator = Allocator(device, plan, claim.placement.disk_path, meter)
+        for bucket, placed in zip(claim.layout.buckets, plan.tiers, strict=True):
             if bucket.index in shared:
-                resting = Slab(ranks.own_shard(shared[bucket.index].values), "cpu")
-                tiers.charge(resting, "cpu", "params", resting.open().nbytes)
+                own = ranks.own_shard(shared[bucket.index].values)
+                resting = allocator.adopt(Storage(own, "cpu", pinned=True), "params")
             else:
-                resting = tiers.allocate(placed.params, "params", bucket.shard_size, resting_dtype(bucket), pin=True)
-            weights = WeightShard(bucket, resting, shared.get(bucket.index), ranks.sequencer, backlog)
+                resting = allocator.allocate(placed.params, "params", bucket.shard_size, resting_dtype(bucket))
+            weights = WeightShard(bucket, resting, shared.get(bucket.index), ranks.sequencer, allocator)
             if bucket.trainable:
-                weights.allocate_master(placed, tiers)
-            shards.append(Shard(bucket, placed, weights, ranks, tiers, backlog, plan.machine.accelerator))
+                weights.allocate_master(placed, filled=False)
+            shards.append(Shard(bucket, placed, weights, ranks, allocator, device, meter))
             ranks.report_progress()
     return shards
 

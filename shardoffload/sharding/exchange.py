@@ -1,6 +1,7 @@
 """The engine's source of weights and sink of gradients, when both are sharded over ranks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import IntFlag, auto
 from functools import partial
 
@@ -68,8 +69,11 @@ class Exchange:
     def follow_the_shards(self) -> None:
         """Finds the buckets that compute reads where they rest."""
         machine = self._shards[0].allocator.plan.machine
-        in_place = (shard for shard in self._shards if shard.placed.in_place(shard.layout, machine))
-        self._in_place = {shard.layout.index: _where_they_rest(shard) for shard in in_place}
+        self._in_place = {
+            shard.layout.index: _where_they_rest(shard)
+            for shard in self._shards
+            if replace(shard.placed, params=shard.weights.resting.tier).in_place(shard.layout, machine)
+        }
 
     # The source of weights
 

@@ -111,6 +111,9 @@ class ShardedModule(TransparentWrapper):
         outermost = not sequencer.phases
         inputs = tensors_in((args, kwargs))
         outputs: list[Any] = []
+        if inputs:
+            name = "forward" if function is self.module else function.__name__
+            self._sharded.placer.before_call(name, inputs, kwargs)
         with (
             moved_to(self.device, (args, kwargs)) as (args, kwargs),
             self._sharded.engine.calling(outputs, is_forward=bool(inputs)),
@@ -172,7 +175,8 @@ class ShardedModule(TransparentWrapper):
     # Reports
 
     def memory_report(self) -> MemoryReport:
-        return MemoryReport(dict(self._sharded.plan.planned), dict(self._sharded.tiers.held()))
+        chosen = self._sharded.placer.claim.chosen or (None, None)
+        return MemoryReport(dict(self._sharded.plan.planned), dict(self._sharded.allocator.held()), *chosen)
 
     def step_summary(self) -> StepSummary:
         """Where this rank's time and bytes went since the last call, or since wrapping."""

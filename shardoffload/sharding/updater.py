@@ -23,7 +23,7 @@ class Rule(Protocol):
         """Whether it spreads over the cores by itself."""
 
     def __call__(
-        self, gradient: Tensor, master: Tensor, state: list[Tensor], recast: Tensor | None, commit: bool
+        self, gradient: Tensor, master: Tensor, state: list[Tensor], recast: Tensor | None, commit: bool, /
     ) -> None:
         """Writes the new weights to `recast`. The master and the state change only with `commit`."""
 

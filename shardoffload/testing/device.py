@@ -8,12 +8,14 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from shardoffload.memory import Device, Stream
-from shardoffload.memory.cuda import AcceleratorStream
+from shardoffload.memory import Device, Event, Stream
+from shardoffload.memory.cuda import AcceleratorEvent, AcceleratorStopwatch, AcceleratorStream
+from shardoffload.memory.device import Stopwatch
 from shardoffload.memory.pages import anonymous_pages, tensor_over
+from shardoffload.plan import Rates
 from shardoffload.testing.clock import Clock
 from shardoffload.testing.late_stream import LateStream
-from shardoffload.testing.sim import install, pinned, storage, timing
+from shardoffload.testing.sim import install, pinned, storage, streams, timing
 
 
 class SimulatedDevice(Device):
@@ -52,10 +54,12 @@ class SimulatedDevice(Device):
         self.capacity = capacity
         self.strict = strict
         self.clock = clock
-        self.link_bandwidth = bandwidth or 0.0
+        self.rates = Rates(link=bandwidth) if bandwidth else Rates()
         self.peer_access = peer_access
         self.allocated = 0
         self.peak = 0
+        self._recent_peak = 0  # It is the one that "auto" resets, which leaves `peak` to the user.
+        self._bandwidth = bandwidth
         self._delay = delay
         self._random = random.Random(seed)
         self._lock = threading.RLock()
@@ -82,6 +86,7 @@ class SimulatedDevice(Device):
                 )
             self.allocated += nbytes
             self.peak = max(self.peak, self.allocated)
+            self._recent_peak = max(self._recent_peak, self.allocated)
 
     def release(self, nbytes: int) -> None:
         with self._lock:
@@ -117,6 +122,18 @@ class SimulatedDevice(Device):
     def new_stream(self) -> Stream:
         return AcceleratorStream(self.torch_device) if self.strict else LateStream(self._copy_seconds)
 
+    def record_event(self) -> Event:
+        return AcceleratorEvent(streams.current_stream()) if self.strict else Event()
+
+    def start_stopwatch(self) -> Stopwatch:
+        return AcceleratorStopwatch(self.torch_device) if self.clock else Stopwatch()
+
+    def peak_bytes(self) -> int:
+        return self._recent_peak
+
+    def reset_peak(self) -> None:
+        self._recent_peak = self.allocated
+
     def _copy_seconds(self, nbytes: int) -> float:
-        on_the_link = nbytes / self.link_bandwidth if self.link_bandwidth else 0.0
+        on_the_link = nbytes / self._bandwidth if self._bandwidth else 0.0
         return self._random.uniform(0, self._delay) + on_the_link

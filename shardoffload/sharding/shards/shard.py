@@ -41,10 +41,17 @@ class Shard:
         self._meter = meter
         self.gradient = self._new_gradient()
         self.parameters: list[Tensor] = []
+        self.placer: Any = None  # It belongs to a higher layer, which reads it with `placer_of`.
         # Users' hooks by position, and this backward's own gradient, kept apart until they have seen it.
         self.gradient_hooks: list[OrderedDict[int, Callable]] = [OrderedDict() for _ in layout.members]
         self.accumulated_hooks: list[OrderedDict[int, Callable]] = [OrderedDict() for _ in layout.members]
         self._unseen: GradientShard | None = None
+
+    def wait(self) -> None:
+        """Lets every copy and job that uses its state end."""
+        self.gradient.wait()
+        for slab in (self.weights.resting, self.weights.master, *self.allocator.optimizer_state[self.layout.index]):
+            slab.wait(writing=True)
 
     def move(self, placed: BucketTiers) -> None:
         """Puts all its state on these tiers, with no change to any value. If it raises, moving back is safe."""

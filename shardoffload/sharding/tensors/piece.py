@@ -121,6 +121,9 @@ class StockState(Home):
     """The home of a piece that a stock optimizer may keep. It counts against the budget, and moves with its bucket."""
 
     def __init__(self, split: Split, values: Tensor, tier: Tier) -> None:
+        if split.allocator.tier_with_room(tier, "optimizer", values.nbytes) != tier:
+            tier = "cpu"
+            values = values.cpu()
         split.allocator.require_room(tier, "optimizer", values.nbytes)
         self._slab = split.allocator.adopt(Storage(values, tier), "optimizer")
         split.allocator.optimizer_state[split.bucket.index].add(self._slab)

@@ -25,13 +25,14 @@ class Resource(Enum):
 class Task:
     """Some work on one resource. It starts when the tasks that it comes after are done."""
 
-    __slots__ = ("done", "prerequisites_left", "resource", "when_done", "work_left")
+    __slots__ = ("done", "ended_at", "prerequisites_left", "resource", "when_done", "work_left")
 
     def __init__(self, resource: Resource, work: float) -> None:
         self.resource = resource
         self.work_left = work
         self.prerequisites_left = 0
         self.done = False
+        self.ended_at = 0.0
         self.when_done: list[Callable[[], None]] = []
 
 
@@ -109,6 +110,7 @@ class Hardware:
     def _finish(self, task: Task) -> None:
         self._started[task.resource].remove(task)
         task.done = True
+        task.ended_at = self.now
         for callback in task.when_done:
             callback()
         task.when_done.clear()

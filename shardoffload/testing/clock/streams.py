@@ -62,8 +62,13 @@ class StreamTimer(Timer):
     def stage(self, nbytes: int) -> None:
         self._scheduler.move(2 * nbytes)  # Each byte is read and written.
 
-    def record(self, stream: int) -> Task | None:
+    def record(self, stream: int, timed: bool) -> Task | None:
+        if timed:  # An idle stream reaches it now, and not when its last task ended.
+            self._queue(stream, Resource.DELAY, self._overheads.kernel)
         return self._last_tasks.get(stream)
+
+    def time_of(self, marker: Task) -> float:
+        return marker.ended_at
 
     def wait(self, stream: int, marker: Task | None) -> None:
         if marker is not None and not marker.done:

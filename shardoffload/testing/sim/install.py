@@ -19,6 +19,7 @@ from shardoffload.testing.sim import (
     private,
     random,
     recurrent,
+    roots,
     storage,
 )
 from shardoffload.testing.sim.kernels import Kernel
@@ -55,6 +56,7 @@ _COMPUTED_HERE: dict[str, Callable] = {
     "aten::_thnn_fused_lstm_cell_backward_impl": recurrent.lstm_cell_backward,
     "aten::histc": histogram.histc,
     "aten::histc.out": histogram.histc,
+    "aten::sqrt.out": roots.sqrt,
     "aten::native_dropout": random.dropout,
     "aten::native_dropout_backward": random.dropout_backward,
 }

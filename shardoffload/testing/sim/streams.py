@@ -22,6 +22,7 @@ class Event:
 
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         self.point: order.Point = {}
+        self._is_timed = enable_timing
         self._timer = timing.NO_CLOCK
         self._marker: Any = None  # The same point, as `_timer` knows it.
 
@@ -30,7 +31,7 @@ class Event:
         with order.lock:
             self.point = stream.clock.now()
             self._timer = timing.timer()
-            self._marker = self._timer.record(stream.stream_id)
+            self._marker = self._timer.record(stream.stream_id, self._is_timed)
 
     def wait(self, stream: "Stream | None" = None) -> None:
         stream = stream or current_stream()
@@ -44,6 +45,10 @@ class Event:
         with order.lock:
             pinned.synchronize(point)
             order.raise_deferred()
+
+    def elapsed_time(self, end: "Event") -> float:
+        """Milliseconds. Without a clock, nothing takes any."""
+        return 1000 * (end._timer.time_of(end._marker) - self._timer.time_of(self._marker))
 
     def query(self) -> bool:
         """Without a clock, the work is done as soon as the host asks, so that a loop that polls ends."""

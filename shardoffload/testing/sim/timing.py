@@ -42,8 +42,12 @@ class Timer:
     def stage(self, nbytes: int) -> None:
         """The calling thread waits while it copies between pageable memory and the driver's pinned buffer."""
 
-    def record(self, stream: int) -> Any:
+    def record(self, stream: int, timed: bool) -> Any:
         """Returns a marker for the end of what is queued on the stream."""
+
+    def time_of(self, marker: Any) -> float:
+        """When a timed marker was reached."""
+        return 0.0
 
     def wait(self, stream: int, marker: Any) -> None:
         """What is queued on the stream from now on starts after the marker."""
