@@ -125,11 +125,14 @@ class Sequencer:
             outcome = self._vote(ballot, purpose, combine)
         return outcome["value"]
 
-    def request(self, participant: int, action: str, bucket: int, mask: int = 0) -> int:
-        """Returns when it is this exchange's turn, with the union of the masks of all who asked for it."""
+    def request(self, participant: int, action: str, bucket: int, mask: int = 0, overtakes: bool = False) -> int:
+        """Returns when it is this exchange's turn, with the union of the masks of all who asked for it.
+
+        One that `overtakes` goes before any that does not.
+        """
         # The rank that is furthest behind goes first, so that the others' next requests can coincide.
         order = -bucket if self.phases[-1] == "backward" else bucket
-        request = [order, action, bucket, participant]
+        request = [[not overtakes, order], action, bucket, participant]
         ballot: Ballot = {"request": request, "mask": hex(mask), "by": self.rank, "votes": 1}
         purpose = f"{action} a bucket in {self.phases[-1]}"
         while (outcome := self._vote(ballot, purpose, max))["request"] != request:

@@ -101,8 +101,9 @@ def _plan(
         raise _device_is_too_small(total(planned, "device") + others, limits["device"] + others, reserve, placement)
     asked_tiers: dict[Kind, Tier] = {"params": placement.params, "grads": placement.grads}
     asked_tiers |= {"masters": placement.optimizer, "optimizer": placement.optimizer}
-    # A weight that is unfrozen later may need a stream that nobody planned for.
-    least_streaming_buffer = costs.streaming_buffer(min(layout.buckets, key=lambda each: each.shard_size), machine)
+    # State that the plan did not foresee may need streams too. Theirs are small, to fit beside the passing buffers.
+    largest = max(layout.buckets, key=lambda each: each.shard_size)
+    least_streaming_buffer = costs.streaming_buffer(replace(largest, shard_size=largest.shard_size // 16), machine)
     return MemoryPlan(
         machine=machine,
         tiers=tuple(ledger.tiers),

@@ -33,12 +33,16 @@ def promotions(start: Ledger, limit: int) -> Iterator[Ledger]:
         return
     # Any first few of these are spread evenly over the model, so that the others' copies have compute to hide behind.
     spread = sorted(layout.buckets, key=lambda bucket: bucket.index * _GOLDEN_RATIO % 1)
-    for kinds, share in _FIRST_CHOICES:
+    leftovers = [(("params",), spread), (("grads",), spread)]
+    ways = [
+        [(kinds, spread[: round(share * len(spread))]), (_WHOLE, spread), *leftovers] for kinds, share in _FIRST_CHOICES
+    ]
+    # A bucket that is split between the device and the host needs buffers on both, which a small host may not have.
+    for stages in [*ways, [(_WHOLE, spread)]]:
         ledger = Ledger(layout, start.tiers, start.machine)
-        stages = [(kinds, spread[: round(share * len(spread))]), (_WHOLE, spread), (("params",), spread)]
-        for promoted_kinds, buckets in [*stages, (("grads",), spread)]:
+        for kinds, buckets in stages:
             for bucket in buckets:
-                _move_if_it_fits(ledger, bucket, _promoted(ledger, bucket, promoted_kinds), "device", limit)
+                _move_if_it_fits(ledger, bucket, _promoted(ledger, bucket, kinds), "device", limit)
         keep_gathered(ledger, "device", limit)
         yield ledger
 

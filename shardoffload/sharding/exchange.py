@@ -59,6 +59,7 @@ class Exchange:
         self.worth_sending = 0 if device.accelerator else min(2**21, largest // 2)
         self._writes = writes
         self._received_gradients = False
+        self.ranks_may_keep_other_weights = False  # from forward to backward, and so gather at other times
         self.backwards = 0  # that have ended with gradients
         self._number = ranks.sequencer.register(self)
 
@@ -171,8 +172,11 @@ class Exchange:
         self._count_sent(shard)
 
     def _request(self, action: str, bucket: int, mask: int = 0) -> int:
+        # A rank that still had a gather to make would otherwise serve the others' reduction with zeros, and reduce its
+        # own gradient later. The sum would round differently.
+        overtakes = self.ranks_may_keep_other_weights and action == "gather"
         with self._meter.waiting("agree"):
-            return self._ranks.sequencer.request(self._number, action, bucket, mask)
+            return self._ranks.sequencer.request(self._number, action, bucket, mask, overtakes)
 
     def _count_sent(self, shard: Shard) -> None:
         layout = shard.layout

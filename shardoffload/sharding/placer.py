@@ -81,6 +81,7 @@ class Placer:
         self._has_stepped = False
         self._has_reported = False
         self._planned_for: Hashable = None
+        exchange.ranks_may_keep_other_weights = claim.is_automatic
         for shard in shards:
             shard.placer = self
         _placers[self] = None
@@ -231,10 +232,9 @@ class Placer:
             if now > then * _MUCH_FASTER:
                 _has_advised_auto = True
                 _log.warning(
-                    'shardoffload: %s of the GPU is unused. With Placement(device_memory="auto"), a step would be '
-                    "an estimated %.1f times as fast.",
+                    'shardoffload: %s of the GPU is unused. Placement(device_memory="auto") would fill it, which '
+                    "should make each step much faster.",
                     format_size(usable - need, binary=True),
-                    now / then,
                 )
 
 

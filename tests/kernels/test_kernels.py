@@ -15,7 +15,7 @@ from shardoffload.kernels import forms, sums
 from shardoffload.kernels.adamw import AdamWRule, FusedAdamWRule, Hyperparameters
 from shardoffload.kernels.threads import on_all_threads
 from shardoffload.testing import SimulatedDevice
-from tests.ordering.support import on_strict_ranks
+from tests.simulation.support import on_strict_ranks
 
 LARGE = forms.WORTH_COMPILING + 37
 NARROW = [torch.bfloat16, torch.float16]

@@ -52,7 +52,7 @@ def refuses_a_stock_optimizer(device, placement):
     before = model.full_state_dict()
     call_model(model, 0, 0).backward()
     with pytest.raises(MemoryBudgetError, match=r"stock optimizer's state.*shardoffload\.AdamW"):
-        torch.optim.AdamW(model.parameters()).step()
+        torch.optim.NAdam(model.parameters()).step()
     assert held_on(model, "cpu") <= placement["host_memory"] // 2
     torch.testing.assert_close(model.full_state_dict(), before, rtol=0, atol=0)
     ours.step()
