@@ -47,14 +47,8 @@ test-gpu: $(VENV)/.installed
 	$(BIN)/pytest tests/gpu -m 'not gpu' $(ARGS)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m gpu $(ARGS)
 
-# Few runs of few steps, because each system takes about half a minute to build a model of this size.
-bench-gpu: GPU_BENCH = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.compare --rounds 1 --steps 3
+# Each case takes under ten minutes. To run one: make bench-gpu CASES=llama-3b-accumulation
+bench-gpu: DEVICE ?= cuda
 bench-gpu: $(VENV)/.peers
-ifeq ($(DEVICE),simulated)
-	$(GPU_BENCH) --device simulated --systems floor shardoffload shardoffload-on-device fsdp2-offload $(ARGS)
-else
-	$(GPU_BENCH) --device cuda --case llama-3b-4096-tokens $(ARGS) --systems shardoffload shardoffload-on-device \
-		floor fsdp2-offload fsdp2-on-device deepspeed-zero2 deepspeed-zero3 deepspeed-reflow
-	$(GPU_BENCH) --device cuda --case llama-3b-16384-tokens llama-3b-accumulation $(ARGS) \
-		--systems floor shardoffload deepspeed-reflow
-endif
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.compare --rounds 1 --steps 3 --device $(DEVICE) \
+		$(if $(CASES),--case $(CASES),--all) $(ARGS)

@@ -24,6 +24,10 @@ class Case:
     lora: bool = False
     activation_checkpointing: bool = False
     extra_systems: tuple[str, ...] = ()  # run beside the usual ones
+    only_systems: tuple[str, ...] = ()  # run instead of them
+    # For `shardoffload-same-memory`: Reflow's peak on the GPU, and the part of it that activations need.
+    device_memory: str | None = None
+    activation_memory: str | None = None
 
 
 CPU_CASES = {
@@ -56,23 +60,39 @@ CPU_CASES = {
     "disk": Case(extra_systems=("shardoffload-disk",)),
 }
 
-# Checkpointing lets the systems that do not offload fit an 80 GB device too.
+# Checkpointing lets the systems that do not offload fit an 80 GB device too. A system takes up to a minute on one of
+# these, so each case names few enough to run in under ten.
+_BESIDE_REFLOW = ("floor", "shardoffload", "shardoffload-same-memory", "deepspeed-reflow")
 _LLAMA_3B = Case(
     model="llama-3b",
     ranks=1,
+    batch_size=2,
     sequence_length=2048,
     dtype="bfloat16",
     activation_checkpointing=True,
-    extra_systems=("deepspeed-reflow", "shardoffload-on-device", "fsdp2-on-device"),
+    only_systems=_BESIDE_REFLOW,
+    device_memory="14.6GB",
+    activation_memory="5.5GB",
 )
+_LORA_8B = replace(_LLAMA_3B, model="llama-8b", lora=True, only_systems=("floor", "shardoffload", "fsdp2-offload"))
 CUDA_CASES = {
-    "llama-3b-4096-tokens": replace(_LLAMA_3B, batch_size=2),
-    "llama-3b-16384-tokens": replace(_LLAMA_3B, batch_size=8),
-    "llama-3b-accumulation": replace(_LLAMA_3B, batch_size=2, micro_batches=4),
+    "llama-3b-4096-tokens": replace(
+        _LLAMA_3B, only_systems=(*_BESIDE_REFLOW, "shardoffload-stock-loop", "deepspeed-zero2", "fsdp2-offload")
+    ),
+    "llama-3b-16384-tokens": replace(_LLAMA_3B, batch_size=8, device_memory="36GB", activation_memory="27GB"),
+    "llama-3b-accumulation": replace(_LLAMA_3B, micro_batches=4),
+    "llama-3b-auto": replace(_LLAMA_3B, only_systems=("floor", "shardoffload-auto", "fsdp2-on-device")),
+    "llama-8b-lora-4096-tokens": _LORA_8B,
+    "llama-8b-lora-16384-tokens": replace(_LORA_8B, batch_size=8),
 }
 
 # The CUDA cases' loop, small enough to check the harness without a GPU. Its timings mean nothing.
-SIMULATED_CASES = {"tiny-llama": replace(_LLAMA_3B, model="tiny-llama", ranks=2, sequence_length=32)}
+_OURS = ("shardoffload", "shardoffload-same-memory", "shardoffload-auto", "shardoffload-stock-loop")
+_TINY = replace(_LLAMA_3B, model="tiny-llama", ranks=2, sequence_length=32, device_memory="1MB", activation_memory=None)
+SIMULATED_CASES = {
+    "tiny-llama": replace(_TINY, only_systems=("floor", *_OURS, "fsdp2-offload")),
+    "tiny-llama-lora": replace(_TINY, lora=True, only_systems=_LORA_8B.only_systems),
+}
 
 # The first case of each device is its default.
 CASES_BY_DEVICE: dict[Device, dict[str, Case]] = {"cpu": CPU_CASES, "cuda": CUDA_CASES, "simulated": SIMULATED_CASES}

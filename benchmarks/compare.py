@@ -69,11 +69,12 @@ def chosen_cases(arguments: argparse.Namespace) -> dict[str, Case]:
 def run_rounds(name: str, case: Case, arguments: argparse.Namespace) -> dict[str, list[Outcome]]:
     """Systems take turns within each round, so a slow spell of the machine does not fall on one alone."""
     usual = CONTENDERS if arguments.interleave else [system for system in SYSTEMS if SYSTEMS[system].usual]
-    systems = arguments.systems or [*usual, *case.extra_systems]
+    systems = arguments.systems or list(case.only_systems) or [*usual, *case.extra_systems]
     outcomes: dict[str, list[Outcome]] = {system: [] for system in systems}
     for number in range(1, arguments.rounds + 1):
         sound = [system for system in systems if not any(isinstance(each, Failure) for each in outcomes[system])]
-        jobs = [Job(case, system, arguments.device, arguments.steps) for system in sound]
+        warm_up = Job.warm_up_steps + (arguments.device != "cpu")  # Ours tunes its schedule from two steps' timings.
+        jobs = [Job(case, system, arguments.device, arguments.steps, warm_up) for system in sound]
         interleaved = [replace(job, memory_steps=0) for job in jobs]
         for together in [interleaved] if arguments.interleave and jobs else [[job] for job in jobs]:
             for job, outcome in zip(together, launch(together, arguments.timeout, arguments.verbose), strict=True):

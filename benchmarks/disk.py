@@ -76,7 +76,9 @@ def floor_seconds(case: Case, batch: dict) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="on the disk to measure")
-    parser.add_argument("--model", choices=["llama-1.3b", "smollm2-135m", "tiny-llama"], default="llama-1.3b")
+    parser.add_argument(
+        "--model", choices=["llama-1.3b", "llama-400m", "smollm2-135m", "tiny-llama"], default="llama-1.3b"
+    )
     parser.add_argument("--sequence-length", type=int, default=128, help="default: %(default)s")
     parser.add_argument("--steps", type=int, default=2, help="timed ones (default: %(default)s)")
     arguments = parser.parse_args()

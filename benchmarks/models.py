@@ -50,7 +50,9 @@ class HugeEmbedding(nn.Module):
         return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten() % self.classes)}
 
 
-def llama(vocabulary: int, *, depth: int, width: int, mlp_width: int, heads: int, kv_heads: int) -> nn.Module:
+def llama(
+    vocabulary: int, *, depth: int, width: int, mlp_width: int, heads: int, kv_heads: int, tied: bool = True
+) -> nn.Module:
     config = transformers.LlamaConfig(
         vocab_size=vocabulary,
         num_hidden_layers=depth,
@@ -58,7 +60,7 @@ def llama(vocabulary: int, *, depth: int, width: int, mlp_width: int, heads: int
         intermediate_size=mlp_width,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
-        tie_word_embeddings=True,
+        tie_word_embeddings=tied,
         use_cache=False,
     )
     return transformers.LlamaForCausalLM(config)
@@ -128,6 +130,9 @@ ARCHITECTURES = {
     "llama-400m": Architecture(partial(llama, depth=30, width=1024, mlp_width=2816, heads=16, kv_heads=8), 49152),
     "llama-1.3b": Architecture(partial(llama, depth=28, width=2048, mlp_width=5632, heads=32, kv_heads=4), 49152),
     "llama-3b": Architecture(partial(llama, depth=28, width=3072, mlp_width=8192, heads=24, kv_heads=8), 128256),
+    "llama-8b": Architecture(
+        partial(llama, depth=32, width=4096, mlp_width=14336, heads=32, kv_heads=8, tied=False), 128256
+    ),
     "tiny-llama": Architecture(partial(llama, depth=4, width=64, mlp_width=128, heads=4, kv_heads=2), 256),
     "gpt2": Architecture(_gpt2, 50257),
     "t5-small": Architecture(_t5, 32128),
@@ -141,11 +146,14 @@ ARCHITECTURES = {
 
 
 def build_model(case: Case, device: torch.device) -> nn.Module:
-    """The case's model in fp32 on the host. `device` only draws the weights, which a GPU does far faster."""
+    """The case's model on the host, with trainable weights in fp32. `device` only draws the weights, which a GPU does far faster."""
     architecture = ARCHITECTURES[case.model]
     torch.manual_seed(0)
     with device:
         model: Any = architecture.build(architecture.classes)
+    if case.lora:  # Frozen weights are loaded as they are computed with.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(getattr(torch, case.dtype))
     model.cpu()
     if case.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})

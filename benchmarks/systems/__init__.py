@@ -31,11 +31,14 @@ SYSTEMS = {
     "shardoffload": System("ours", "ours"),
     "shardoffload-no-shared-memory": System("ours", "ours", {"shared_memory": False}),
     "shardoffload-no-shared-memory-keep-weights": System(
-        "ours", "ours", {"shared_memory": False, "keep_weights": True}, usual=False
+        "ours", "ours", {"shared_memory": False, "budget": "weights"}, usual=False
     ),
     "shardoffload-stock-adamw": System("ours", "ours", {"stock_adamw": True}),
     "shardoffload-disk": System("ours", "ours", {"tier": "disk"}, usual=False),
     "shardoffload-on-device": System("ours", "ours", {"tier": "device"}, usual=False),
+    "shardoffload-same-memory": System("ours", "ours", {"budget": "case"}, usual=False),
+    "shardoffload-auto": System("ours", "ours", {"budget": "auto"}, usual=False),
+    "shardoffload-stock-loop": System("ours", "ours", {"stock_adamw": True, "stock_clipping": True}, usual=False),
     "ddp": System("ddp", "peer"),
     "fairscale": System("fairscale_oss", "sharding peer"),
     "fsdp2-offload": System("fsdp2", "offloading peer"),

@@ -62,8 +62,13 @@ def predict(
     machine = replace(machine, accumulates=workload.micro_batches > 1)
     forward_seconds, backward_seconds = _compute_seconds(layout, machine, workload)
 
+    last_share = _share_of_the_last_unit(layout)
+
     def phase(name: str, times: int, load: Load, compute_seconds: float) -> Phase:
-        return Phase(name, times, load, loads.seconds_by_resource(load, machine.rates, compute_seconds))
+        # Nothing is left to bring while forward is at the last unit, and no gradient is ready while backward is.
+        idle = compute_seconds * last_share
+        busy = loads.seconds_by_resource(load, machine.rates, compute_seconds - idle)
+        return Phase(name, times, load, {resource: idle + seconds for resource, seconds in busy.items()})
 
     forward = loads.added(loads.gather(each, tiers[each.index], machine) for each in layout.buckets)
     if not (workload.trains and any(bucket.trainable for bucket in layout.buckets)):
@@ -93,6 +98,12 @@ def _compute_seconds(layout: Layout, machine: Machine, workload: Workload) -> tu
     trainable_share = sum(bucket.size for bucket in multiplied if bucket.trainable) / weights
     forward = workload.tokens * (workload.flops_per_token or 2 * weights) / machine.rates.flops
     return forward, forward * (1 + trainable_share + workload.recomputes)
+
+
+def _share_of_the_last_unit(layout: Layout) -> float:
+    multiplied = [bucket for bucket in layout.buckets if bucket.read_in_backward]
+    last = sum(bucket.size for bucket in multiplied if layout.last_unit in bucket.units)
+    return last / max(sum(bucket.size for bucket in multiplied), 1)
 
 
 def _update_loads(

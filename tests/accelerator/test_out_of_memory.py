@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardoffload import AdamW, MemoryBudgetError, Placement, RankError, ShardedOffloadModel, torch_private
 from shardoffload.comm import watchdog
-from shardoffload.memory import Tiers
+from shardoffload.memory import Allocator
 from shardoffload.testing import SimulatedDevice
 from tests.ranks import Ranks, run_on_ranks, run_on_strict_ranks
 from tests.reference import TinyModel, assert_same_weights, call_model, train_both, wrap_with_reference
@@ -143,7 +143,7 @@ def test_a_collective_that_fails_cannot_be_retried(two_ranks_to_lose):
 
 def has_no_room_for_a_gradient(setup):
     model, reference = wrap_with_reference(TinyModel(), setup)
-    allocate, calls = Tiers.allocate, count()
+    allocate, calls = Allocator.allocate, count()
 
     def fail_the_second(*arguments, **keywords):
         if next(calls) == 1 and dist.get_rank() == FAILING_RANK:
@@ -151,7 +151,7 @@ def has_no_room_for_a_gradient(setup):
         return allocate(*arguments, **keywords)
 
     with (
-        mock.patch.object(Tiers, "allocate", fail_the_second),
+        mock.patch.object(Allocator, "allocate", fail_the_second),
         pytest.raises((MemoryError, RankError), match="no room"),
     ):
         call_model(model, 0, dist.get_rank()).backward()

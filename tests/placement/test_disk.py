@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from shardoffload.errors import MemoryBudgetError, RankError
 from shardoffload.memory.disk import Scratch
-from shardoffload.memory.slabs import DiskSlab
+from shardoffload.memory.slabs import ALL, DiskStorage
 from shardoffload.plan.costs import DISK_STRETCH
 from shardoffload.sharding.build import shard_model
 from tests.placement.training import matches_the_reference, tiny_model, train, wrap
@@ -31,13 +31,13 @@ def resident_bytes(folder):
 
 def slabs_of(folder, count, nbytes, window):
     scratch = Scratch(folder, count * nbytes, window)
-    return scratch, [DiskSlab(scratch, nbytes, torch.uint8) for _ in range(count)]
+    return scratch, [DiskStorage(scratch, nbytes, torch.uint8) for _ in range(count)]
 
 
 def test_only_the_window_is_resident_even_of_a_larger_slab(tmp_path):
     _, slabs = slabs_of(tmp_path, 2, 32 * MIB, window=24 * MIB)
     for turn, slab, start in product(range(3), slabs, range(0, 32 * MIB, 8 * MIB)):
-        assert (slab.read(slice(start, start + 8 * MIB)).add_(1) == turn + 1).all()
+        assert (slab.view(slice(start, start + 8 * MIB), read_ahead=True).add_(1) == turn + 1).all()
         assert resident_bytes(tmp_path) <= 24 * MIB
 
 
@@ -60,11 +60,11 @@ def test_an_update_in_stretches_gives_the_same_bits(dtype, tmp_path):
 def test_the_next_slab_is_read_before_it_is_asked_for(tmp_path):
     scratch, slabs = slabs_of(tmp_path, 8, 2 * MIB, window=8 * MIB)
     for slab in [*slabs, *slabs[:2]]:
-        slab.read().fill_(1)
+        slab.view(ALL, read_ahead=True).fill_(1)
     scratch.window._thread.submit(int).result()
     faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
     assert slabs[2]._extent.blocks[0] in scratch.window._resident
-    assert slabs[2].open().all()
+    assert slabs[2].view(ALL, read_ahead=False).all()
     assert resource.getrusage(resource.RUSAGE_THREAD).ru_majflt == faults
 
 
@@ -74,15 +74,15 @@ def test_slabs_keep_their_values_in_any_order_of_use(tmp_path_factory, actions):
     expected = [0] * len(slabs)
     for at, action in actions:
         if action == "add":
-            slabs[at].open().add_(1)
+            slabs[at].view(ALL, read_ahead=False).add_(1)
         elif action == "overwrite":
             slabs[at].discard()
-            slabs[at].open().fill_(100)
+            slabs[at].view(ALL, read_ahead=False).fill_(100)
         elif action == "replace":
-            slabs[at] = DiskSlab(scratch, 5000, torch.uint8)
+            slabs[at] = DiskStorage(scratch, 5000, torch.uint8)
         expected[at] = {"add": expected[at] + 1, "overwrite": 100, "replace": 0, "read": expected[at]}[action]
-        assert (slabs[at].read() == expected[at]).all()
-    assert [slab.open().unique().tolist() for slab in slabs] == [[each] for each in expected]
+        assert (slabs[at].view(ALL, read_ahead=True) == expected[at]).all()
+    assert [slab.view(ALL, read_ahead=False).unique().tolist() for slab in slabs] == [[each] for each in expected]
 
 
 def scratch_files(folder, pid="self"):

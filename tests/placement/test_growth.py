@@ -9,7 +9,7 @@ from torch import nn
 
 from shardoffload import Placement
 from shardoffload.memory.disk import Scratch
-from shardoffload.memory.slabs import DiskSlab
+from shardoffload.memory.slabs import ALL, DiskStorage
 from shardoffload.plan import Machine, automatic_groups, find_units, lay_out, plan_memory
 from shardoffload.testing import SimulatedDevice
 
@@ -31,12 +31,12 @@ def planning(count, folder):
 
 def reading_from_disk(count, folder):
     scratch = Scratch(folder, count * 4096, window=count * 8192)
-    slabs = [DiskSlab(scratch, 4096, torch.uint8) for _ in range(count)]
+    slabs = [DiskStorage(scratch, 4096, torch.uint8) for _ in range(count)]
 
     def read():
         for slab in 2 * slabs:
             slab.discard()
-            slab.read()
+            slab.view(ALL, read_ahead=True)
 
     return read
 

@@ -83,6 +83,8 @@ def test_the_estimate_of_activations_is_near_what_autograd_saves():
         ("--host-memory 64GiB", "It does not fit.*would fit with host_memory='120GiB'"),
         ("--device-memory 8GB", r"It does not fit.*would fit with device_memory='\d+GiB'"),
         ("--host-memory lots", "not a size"),
+        ("--device-memory auto", "Give its size"),
+        ("--gpu abacus", "not one of H200.*--tflops"),
         ("--ranks 6 --shard-size 4", "must be a multiple"),
     ],
 )

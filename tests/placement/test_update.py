@@ -36,7 +36,7 @@ def through_the_device(device, placement, dtype):
     [
         ("simulated", {}, torch.float32),
         ("simulated", {"optimizer": "disk"}, torch.bfloat16),
-        ("simulated", {"device_memory": 50_000}, torch.bfloat16),
+        ("simulated", {"params": "device"}, torch.bfloat16),
         ("simulated-no-link", {}, torch.bfloat16),
     ],
 )
