@@ -146,7 +146,7 @@ ARCHITECTURES = {
 
 
 def build_model(case: Case, device: torch.device) -> nn.Module:
-    """The case's model on the host, with trainable weights in fp32. `device` only draws the weights, which a GPU does far faster."""
+    """The case's model on the host, with trainable weights in fp32. `device` only draws them, as a GPU does faster."""
     architecture = ARCHITECTURES[case.model]
     torch.manual_seed(0)
     with device:

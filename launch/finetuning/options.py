@@ -62,7 +62,8 @@ def parse_options(arguments: list[str] | None = None) -> Namespace:
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch finds none. Leave it out, or try --device simulated.")
     if options.device == "simulated":
-        options.device = SimulatedDevice(options.placement.device_memory, strict=True)
+        budget = options.placement.device_memory
+        options.device = SimulatedDevice(None if budget == "auto" else budget, strict=True)
     return options
 
 
@@ -160,7 +161,7 @@ def _placement_options(add: Add) -> None:
         default="device",
     )
     add("--update-on", "which processor runs AdamW", dest="update", choices=["auto", "cpu", "device"], default="auto")
-    add("--device-memory", "per GPU, such as 20GiB; state moves there as far as it fits", metavar="SIZE")
+    add("--device-memory", "per GPU, such as 20GiB, or auto; state moves there as far as it fits", metavar="SIZE")
     add("--activation-memory", "the part of --device-memory that is kept for activations", metavar="SIZE")
     add("--host-memory", "per host; state beyond it spills to --disk-path", metavar="SIZE")
     add("--disk-path", "a folder on a fast local disk", type=Path, metavar="FOLDER")
