@@ -3,6 +3,7 @@
 import functools
 import gc
 
+from tests.ordering.cores import finish_background_work
 from tests.simulation import support
 
 
@@ -16,6 +17,7 @@ def on_strict_ranks(size):
             gc.disable()
             try:
                 body(**arguments)
+                finish_background_work()
             finally:
                 gc.enable()
 

@@ -8,14 +8,15 @@ import torch
 import torch.distributed as dist
 
 from shardoffload import RankError
-from shardoffload.memory import Relay
-from shardoffload.offload.downloads import Downloads
-from shardoffload.optim import adamw
+from shardoffload.kernels.adamw import AdamWRule
+from shardoffload.memory import Transfers
+from shardoffload.sharding import landing
 from shardoffload.testing import SimulatedDevice
+from tests.ordering.cores import EarlyCores, LateCores
 from tests.ordering.faults import Failure, fail, fail_in, refusing_allocation
 from tests.ordering.support import on_strict_ranks
 from tests.ordering.threads import starting_when_joined
-from tests.ordering.training import PlainRun, ShardedRun, assert_close, layers
+from tests.ordering.training import PlainRun, ShardedRun, assert_close, deferring_commits, layers
 
 
 def assert_trains_as_new(ours, build=layers):
@@ -62,38 +63,59 @@ def test_an_exception_is_reported_before_the_ranks_next_vote():
 
 
 @on_strict_ranks(1)
-def test_a_streamed_update_that_fails_leaves_no_copy_running():
-    device = SimulatedDevice(strict=True)
-    state = device.host_pool.empty(8, torch.float32)
-    with pytest.raises(Failure):
-        Relay(device, tile_bytes=32).run(fail, read=[], changed=[state], written=[])
-    gc.collect()
-    torch.sim.synchronize()  # It raises if anything was freed too early.
-
-
-@on_strict_ranks(1)
 def test_a_download_that_fails_holds_the_sources_that_it_has_started_on():
     device = SimulatedDevice(strict=True)
-    downloads = Downloads(device, depth=1)
+    downloads = Transfers(device)
     destinations = device.host_pool.empty(8, torch.float32).view(2, 2, 2).unbind()
     # The transposed source needs a temporary on the device.
     sources = [torch.ones(2, 2, device="sim"), torch.ones(2, 2, device="sim").t()]
     with refusing_allocation(device, 0), pytest.raises(torch.OutOfMemoryError):
-        downloads.start(destinations, sources)
+        downloads.download(destinations, sources, keep=1)
     del sources
     gc.collect()
     downloads.let_go()
     torch.sim.synchronize()  # It raises if anything was freed too early.
 
 
+@pytest.mark.parametrize("cores", [EarlyCores, LateCores])
+@pytest.mark.parametrize("update", ["cpu"])
 @on_strict_ranks(1)
-def test_a_failed_update_raises_at_each_later_use():
+def test_a_failed_update_raises_at_each_later_use(update, cores):
+    run = ShardedRun(layers(2), cores=cores(threads=2), large=True, placement={"update": update})
+    run.backward(0)
+    with patch.object(AdamWRule, "__call__", fail):
+        run.optimizer.step()
+        run.optimizer.step()  # Its jobs follow those that fail.
+        with pytest.raises(Failure):
+            run.evaluate()
+    for use in (run.evaluate, run.halve_weights, run.optimizer.state[run.parameters[0]]["exp_avg"].clone):
+        with pytest.raises(Failure):
+            use()
+
+
+@on_strict_ranks(1)
+def test_a_failed_commit_raises_when_its_state_is_used():
+    update = AdamWRule.__call__
+
+    def fail_to_commit(rule, gradient, master, moments, recast, commit):
+        (fail if commit else update)(rule, gradient, master, moments, recast, commit)
+
+    run = ShardedRun(layers(2), mixed=True, large=True, placement={"update": "cpu"})
+    with deferring_commits():
+        run.train(steps=2)
+    with patch.object(AdamWRule, "__call__", fail_to_commit):
+        run.evaluate()
+        for use in (lambda: run.backward(0), run.halve_weights):
+            with pytest.raises(Failure):
+                use()
+
+
+@on_strict_ranks(1)
+def test_a_failed_addition_raises_when_the_gradient_is_used():
     run = ShardedRun(layers(1))
     run.backward(0)
-    with patch.object(adamw, "adamw_update", fail):
-        run.optimizer.step()
-        with pytest.raises(Failure):
-            run.optimizer.step()
-    for use in (run.evaluate, run.optimizer.step, run.halve_weights):
+    with patch.object(landing, "land", lambda *_, accumulate: fail()):
+        run.backward(1)
+    for use in (run.optimizer.step, run.parameters[0].grad.clone):
         with pytest.raises(Failure):
             use()

@@ -3,17 +3,17 @@
 import threading
 from unittest.mock import patch
 
+import psutil
 import torch
 
 from shardoffload import load_checkpoint, save_checkpoint
 from shardoffload.checkpoint import save
 from shardoffload.memory import window
 from shardoffload.memory.disk import Scratch
-from shardoffload.memory.slabs import DiskSlab
+from shardoffload.memory.slabs import ALL, DiskStorage
 from tests.ordering.support import on_strict_ranks
 from tests.ordering.threads import LateExecutor, starting_when_joined
 from tests.ordering.training import ShardedRun, layers
-from tests.placement.test_disk import resident_bytes
 from tests.ranks import DEADLINE_SECONDS
 
 MIB = 2**20
@@ -22,9 +22,10 @@ MIB = 2**20
 def test_a_slow_disk_does_not_overfill_the_window(tmp_path):
     with patch.object(window, "ThreadPoolExecutor", LateExecutor):
         scratch = Scratch(tmp_path, 16 * MIB, 6 * MIB)
-    for slab in [DiskSlab(scratch, 2 * MIB, torch.uint8) for _ in range(8)]:
-        slab.open().fill_(1)
-        assert resident_bytes(tmp_path) <= 6 * MIB
+    for storage in [DiskStorage(scratch, 2 * MIB, torch.uint8) for _ in range(8)]:
+        storage.view(ALL, read_ahead=False).fill_(1)
+        mappings = psutil.Process().memory_maps()
+        assert sum(each.rss for each in mappings if each.path.startswith(str(tmp_path))) <= 6 * MIB
 
 
 def save_lazily(folder, model, extra):

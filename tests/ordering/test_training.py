@@ -1,4 +1,4 @@
-"""Training is ordered on every tier, however early or late the host's thread does its jobs."""
+"""Training is ordered on every tier, however early or late the background threads do their jobs."""
 
 from functools import partial
 from itertools import product
@@ -7,17 +7,12 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from tests.ordering.cores import EarlyCores, LateCores
 from tests.ordering.support import on_strict_ranks
-from tests.ordering.threads import EarlyExecutor, LateExecutor
-from tests.ordering.training import Layer, Run, ShardedRun, assert_within_plan, compare, layers
+from tests.ordering.training import Layer, Run, ShardedRun, accumulate_and_train, assert_within_plan, compare, layers
 from tests.reference import sgd
 
 TIERS = ("device", "cpu", "disk")
-
-
-def accumulate_and_train(run):
-    run.train(steps=2, micro_batches=2)
-    run.backward(0)
 
 
 @pytest.mark.parametrize(("params", "grads", "state"), list(product(TIERS, repeat=3)))
@@ -33,12 +28,12 @@ def test_two_ranks(tier, tmp_path):
     compare(accumulate_and_train, placement={"params": tier, "grads": tier, "optimizer": tier, "disk_path": tmp_path})
 
 
-@pytest.mark.parametrize("executor", [EarlyExecutor, LateExecutor])
+@pytest.mark.parametrize("cores", [EarlyCores, LateCores])
 @pytest.mark.parametrize("mixed", [False, True])
 @pytest.mark.parametrize("update", ["cpu", "device"])
 @on_strict_ranks(1)
-def test_updates_in_the_background(update, mixed, executor):
-    compare(accumulate_and_train, mixed=mixed, executor=executor, placement={"update": update})
+def test_updates_in_the_background(update, mixed, cores):
+    compare(accumulate_and_train, mixed=mixed, cores=cores(), placement={"update": update})
 
 
 @pytest.mark.parametrize("tier", ["device", "cpu"])
@@ -57,11 +52,10 @@ def test_a_stock_optimizer_with_clipping(tier):
 def test_an_update_does_not_overtake_the_uploads_of_an_evaluation():
     def evaluate_before_the_step(run):
         run.backward(0)
-        run.backward(1)  # The norm of a sum is taken on the host, so the step does not synchronize to read it.
         run.evaluate()
         run.step()
 
-    compare(evaluate_before_the_step, executor=EarlyExecutor)
+    compare(evaluate_before_the_step, cores=EarlyCores())
 
 
 @on_strict_ranks(1)
@@ -102,7 +96,7 @@ def test_the_optimizers_state_is_read_after_its_update():
 
 
 @on_strict_ranks(1)
-def test_gradients_that_wait_for_the_hosts_thread_keep_to_the_plan(tmp_path):
+def test_gradients_that_wait_for_the_cores_keep_to_the_plan(tmp_path):
     run = compare(Run.train, partial(layers, 12), placement={"grads": "disk", "disk_path": tmp_path})
     assert run.device.host_pool.nbytes <= 3 * max(4 * bucket.size for bucket in run.model.layout.buckets)
 
@@ -119,7 +113,7 @@ def test_gradients_have_left_the_device_when_backward_returns():
     run = ShardedRun(layers())
     before = run.device.allocated
     run.backward(0)
-    assert run.device.allocated - before == len(run.layers) * torch.float64.itemsize  # Each one's sum of squares.
+    assert run.device.allocated == before
 
 
 @on_strict_ranks(1)

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from shardoffload import load_checkpoint, save_checkpoint
-from shardoffload.optim import adamw
+from shardoffload.kernels.adamw import AdamWRule
 from shardoffload.testing import SimulatedDevice
+from tests.ordering.cores import finish_background_work
 from tests.ordering.support import on_strict_ranks
 from tests.ordering.training import Layer, Run, ShardedRun, assert_close, compare, layers
 
@@ -68,15 +69,15 @@ def test_a_write_is_not_recast_while_an_update_is_recasting():
     run = ShardedRun(layers(1), mixed=True)
     run.backward(0)
     run.halve_weights()
-    resting = run.parameters[0].shard.weights.resting.open()
+    resting = run.parameters[0].shard.weights.resting.read()
     before = resting.clone()
-    update = adamw.adamw_update
+    update = AdamWRule.__call__
 
     def update_untouched_weights(*arguments):
         assert torch.equal(resting, before)
         update(*arguments)
 
-    with patch.object(adamw, "adamw_update", update_untouched_weights):
+    with patch.object(AdamWRule, "__call__", update_untouched_weights):
         run.step()
         run.evaluate()
     assert not torch.equal(resting, before)
@@ -109,6 +110,8 @@ def test_the_next_model_may_reuse_the_pinned_buffers_of_a_deleted_one(tmp_path):
 def test_a_model_may_be_deleted_at_any_point_of_a_step(update):
     for last_call in (Run.evaluate, lambda run: run.backward(0), Run.train):
         last_call(ShardedRun(layers(), mixed=True, placement={"update": update}))
+        gc.collect()
+        finish_background_work()
         gc.collect()
         torch.sim.synchronize()  # It raises if anything was freed too early.
 

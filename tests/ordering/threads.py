@@ -1,4 +1,4 @@
-"""Stand-ins for the library's background threads, whose work happens at a chosen moment instead of by chance."""
+"""Stand-ins for the threads that write files, whose work happens at a chosen moment instead of by chance."""
 
 import threading
 from collections import deque
@@ -7,16 +7,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 
-class EarlyExecutor(ThreadPoolExecutor):
-    """Finishes each job before `submit` returns, so a job overtakes every copy that it does not wait for."""
-
-    def submit(self, job, *arguments):
-        future = super().submit(job, *arguments)
-        future.exception()
-        return future
-
-
-class LateExecutor(EarlyExecutor):
+class LateExecutor(ThreadPoolExecutor):
     """Runs a job only when someone waits for it or for a later one, so the caller overtakes all the others."""
 
     def __init__(self, *arguments, **keywords):

@@ -4,6 +4,7 @@ A blocking copy or an `.item()` would order the streams by accident, and hide a 
 device from the start, and nothing is compared before the last call.
 """
 
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
@@ -11,10 +12,10 @@ import torch.distributed as dist
 from torch import nn
 
 from shardoffload import AdamW, Placement, ShardedOffloadModel
+from shardoffload.plan import schedule
 from shardoffload.sharding import ShardedTensor
-from shardoffload.sharding.shards import backlog
 from shardoffload.testing import SimulatedDevice
-from tests.ordering.threads import LateExecutor
+from tests.ordering.cores import LateCores
 
 WIDTH = 32
 ROWS = 32  # An activation is then large enough to be offloaded.
@@ -90,21 +91,30 @@ class Run:
 
 
 class ShardedRun(Run):
-    """`mixed` keeps fp64 masters and computes in fp32. That takes bf16's route, yet is as precise as fp32."""
+    """`mixed` keeps fp64 masters and computes in fp32. That takes bf16's route, yet is as precise as fp32.
 
-    def __init__(self, module, mixed=False, optimizer=None, executor=LateExecutor, device=None, placement=None):
+    `large` makes tiles so small that the model has enough of them for streaming and for deferred commits.
+    """
+
+    def __init__(
+        self, module, mixed=False, optimizer=None, cores=None, large=False, device=None, placement=None, **options
+    ):
         self.device = device or SimulatedDevice(strict=True)
-        with patch.object(backlog, "ThreadPoolExecutor", executor):
-            model = ShardedOffloadModel(
-                module.double() if mixed else module,
-                device=self.device,
-                compute_dtype=torch.float32,
-                no_split_module_classes=[Layer],
-                placement=Placement(**placement or {}),
-            )
+        self.device.cores = cores or LateCores()
+        if large:
+            shard_elements = sum(each.numel() for each in module.parameters()) // dist.get_world_size()
+            self.device.tile_elements = shard_elements // schedule._TILES_WORTH_SCHEDULING
+        model = ShardedOffloadModel(
+            module.double() if mixed else module,
+            device=self.device,
+            compute_dtype=torch.float32,
+            no_split_module_classes=[Layer],
+            placement=Placement(**placement or {}),
+            **options,
+        )
         super().__init__(model, optimizer(model.parameters()) if optimizer else AdamW(model.parameters(), **ADAMW))
         self.layers = module
-        self._batches = [batch(number, dist.get_rank()).to("sim") for number in range(BATCHES)]
+        self._batches = [batch(number, dist.get_rank()).to(self.device.torch_device) for number in range(BATCHES)]
 
     def forward(self, number=0):
         return self.model(self._batches[number])
@@ -140,6 +150,25 @@ def compare(calls, build=layers, optimizer=None, **options):
     calls(plain)
     assert_close(ours.outcome(), plain.outcome())
     return ours
+
+
+def accumulate_and_train(run):
+    run.train(steps=2, micro_batches=2)
+    run.backward(0)
+
+
+@contextmanager
+def deferring_commits():
+    """Has a large model defer every bucket's commit, from its second step on."""
+
+    def all_buckets(layout, *_):
+        deferring_steps.append(True)
+        return frozenset(range(len(layout.buckets)))
+
+    deferring_steps = []
+    with patch.object(schedule, "deferred_buckets", all_buckets):
+        yield
+    assert deferring_steps
 
 
 def assert_within_plan(model, tier):
