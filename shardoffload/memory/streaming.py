@@ -64,7 +64,11 @@ class Streamer:
 
         with self._lock:
             stream, buffer = next(self._turns)
-            stream.run(lambda: copy_and_compute(buffer))
+            try:
+                stream.run(lambda: copy_and_compute(buffer))
+            except BaseException:
+                stream.record_event().synchronize()  # The caller gets no event for the copies that have started.
+                raise
             return results[0], stream.record_event()
 
     def record_all(self) -> list[Event]:

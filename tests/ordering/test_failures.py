@@ -78,7 +78,7 @@ def test_a_download_that_fails_holds_the_sources_that_it_has_started_on():
 
 
 @pytest.mark.parametrize("cores", [EarlyCores, LateCores])
-@pytest.mark.parametrize("update", ["cpu"])
+@pytest.mark.parametrize("update", ["cpu", "device", "auto"])
 @on_strict_ranks(1)
 def test_a_failed_update_raises_at_each_later_use(update, cores):
     run = ShardedRun(layers(2), cores=cores(threads=2), large=True, placement={"update": update})
