@@ -52,6 +52,7 @@ class Landing:
         if route is Route.BY_CORES:
             self._by_cores(place, mean, accumulate, stream)
             return
+        self._follow_earlier_uses(place, stream)  # The slab is about to forget them, even if the landing raises.
         try:
             if route is Route.COPIED:
                 self._copy(place, mean, stream)
@@ -85,7 +86,6 @@ class Landing:
         with self._device.one_kernel(mean.nbytes):
             stream.run(sum_squares)
         place.squares = SquareSums(terms, [stream.record_event()])
-        self._follow_earlier_uses(place, stream)
         stream.copy(place.landing_slab.storage.view(slice(None), read_ahead=False), mean)
         self._meter.traffic["to_host"] += mean.nbytes
 
@@ -96,7 +96,6 @@ class Landing:
                     terms[tile.part].append(sweep.kernel(tile)(*sweep.views(tile)))
 
         terms: list[list[Tensor]] = [[] for _ in sweep.parts]
-        self._follow_earlier_uses(place, stream)
         stream.run(add)
         place.squares = SquareSums(terms, [stream.record_event()])
 
@@ -105,7 +104,6 @@ class Landing:
         streamer = self._executors.streamer()
         reduced = stream.record_event()
         earlier_uses = sweep.hazards()
-        self._follow_earlier_uses(place, stream)  # The host waits for jobs here, and not while it holds the streams.
         terms: list[list[Tensor]] = [[] for _ in sweep.parts]
         try:
             for tile in sweep.tiles(streamer.tile_elements(sweep)):

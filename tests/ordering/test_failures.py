@@ -1,6 +1,7 @@
 """A failure leaves no copy running on memory that has been let go."""
 
 import gc
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -16,7 +17,7 @@ from tests.ordering.cores import EarlyCores, LateCores
 from tests.ordering.faults import Failure, fail, fail_in, refusing_allocation
 from tests.ordering.support import on_strict_ranks
 from tests.ordering.threads import starting_when_joined
-from tests.ordering.training import PlainRun, ShardedRun, assert_close, deferring_commits, layers
+from tests.ordering.training import PlainRun, ShardedRun, assert_close, compare, deferring_commits, layers
 
 
 def assert_trains_as_new(ours, build=layers):
@@ -119,3 +120,21 @@ def test_a_failed_addition_raises_when_the_gradient_is_used():
     for use in (run.optimizer.step, run.parameters[0].grad.clone):
         with pytest.raises(Failure):
             use()
+
+
+@on_strict_ranks(1)
+def test_a_landing_that_runs_out_of_memory_does_not_forget_the_commit_before_it():
+    def out_of_memory(_):
+        raise torch.OutOfMemoryError
+
+    def fail_and_go_on(run):
+        run.train(steps=2)
+        if isinstance(run, ShardedRun):
+            with patch.object(landing, "sum_of_squares", out_of_memory), pytest.raises(torch.OutOfMemoryError):
+                run.backward(2)
+        run.optimizer.zero_grad()
+        run.backward(3)
+        run.step()
+
+    with deferring_commits():
+        compare(fail_and_go_on, partial(layers, 1), mixed=True, large=True, placement={"update": "cpu"})
