@@ -12,6 +12,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from enum import Enum
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -103,9 +104,22 @@ class Executors:
                         self._queues[executor].insert(0 if first else len(self._queues[executor]), job)
             needed = [executor for executor in Executor for _ in range(self._threads_missing(executor))]
             self._threads.update(needed)
-        for executor in needed:
-            self._cores.start_thread(executor.value, partial(self._work, executor))
+        self._start_threads(needed)
         return jobs
+
+    def _start_threads(self, needed: list[Executor]) -> None:
+        """If the system refuses one, the queued jobs fail. Otherwise their waiters might wait for ever."""
+        for started, executor in enumerate(needed):
+            try:
+                self._cores.start_thread(executor.value, partial(self._work, executor))
+            except Exception as error:
+                with self._condition:
+                    self._threads.subtract(needed[started:])
+                    for job in chain(*self._queues.values()):
+                        if job.has_tiles:
+                            job.take(1)
+                            job.finish(error)
+                raise
 
     # Who may do what
 

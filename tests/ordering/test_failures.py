@@ -138,3 +138,14 @@ def test_a_landing_that_runs_out_of_memory_does_not_forget_the_commit_before_it(
 
     with deferring_commits():
         compare(fail_and_go_on, partial(layers, 1), mixed=True, large=True, placement={"update": "cpu"})
+
+
+@on_strict_ranks(1)
+def test_an_update_whose_thread_cannot_start_raises_at_each_later_use():
+    run = ShardedRun(layers(2))
+    run.backward(0)
+    with patch.object(run.device.cores, "start_thread", fail), pytest.raises(Failure):
+        run.optimizer.step()
+    for use in (run.evaluate, run.halve_weights):
+        with pytest.raises(Failure):
+            use()
