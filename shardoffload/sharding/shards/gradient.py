@@ -66,11 +66,6 @@ class GradientShard(Home):
     def is_widened(self) -> bool:
         return bool(self._slab and self._slab.dtype != self._layout.compute_dtype)
 
-    def wait(self) -> None:
-        """Lets every copy and job that uses it end."""
-        if self._slab:
-            self._slab.wait(writing=True)
-
     def move(self, tier: Tier) -> None:
         if self._slab:
             self._allocator.move(self._slab, tier)

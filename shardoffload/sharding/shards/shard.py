@@ -48,13 +48,11 @@ class Shard:
         self._unseen: GradientShard | None = None
 
     def wait(self) -> None:
-        """Lets every copy and job that uses its state end."""
-        self.gradient.wait()
-        for slab in (self.weights.resting, self.weights.master, *self.allocator.optimizer_state[self.layout.index]):
-            slab.wait(writing=True)
+        """Lets its updates end. Each of them reads or writes the master."""
+        self.weights.master.wait(writing=True)
 
     def move(self, placed: BucketTiers) -> None:
-        """Puts all its state on these tiers, with no change to any value. If it raises, moving back is safe."""
+        """Follows `wait`, and puts all its state on these tiers with no change. If it raises, moving back is safe."""
         for slab in list(self.allocator.optimizer_state[self.layout.index]):
             self.allocator.move(slab, placed.optimizer)
         self.gradient.move(placed.grads)

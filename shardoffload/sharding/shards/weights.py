@@ -63,7 +63,6 @@ class WeightShard(Home):
         """Changes tiers. The master is split off or merged with the resting weights as the new ones require."""
         if self.master is not self.resting and not self._needs_master(placed):
             self._recast()
-            self.master.wait(writing=True)
             self.master = self.resting
         self._allocator.move(self.resting, placed.params)
         if self.master is not self.resting:
