@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from shardoffload.comm import backends
+from shardoffload.sharding.transports import DeviceTransport
 from shardoffload.testing import SimulatedDevice
 from tests.ordering.support import on_strict_ranks
 from tests.ordering.training import (
@@ -57,11 +58,18 @@ def test_a_rank_serves_the_layers_that_it_skips(tier):
                 hidden = layer(hidden)
             return hidden
 
+    reduce = DeviceTransport.reduce
+
+    def reduce_and_hold_one_whole_gradient(transport, *arguments):
+        reduce(transport, *arguments)
+        assert len(transport._reductions._held) == 1
+
     ours = ShardedRun(Skipping(layers(5)), mixed=True, placement={"grads": tier})
     plain = PlainRun(Skipping(layers(5)))
     inputs = batch(0).to("sim")
     for _ in range(2):
-        loss_of(ours.model(inputs, dist.get_rank())).backward()
+        with patch.object(DeviceTransport, "reduce", reduce_and_hold_one_whole_gradient):
+            loss_of(ours.model(inputs, dist.get_rank())).backward()
         (sum(loss_of(plain.model(batch(0), rank)) for rank in range(2)) / 2).backward()
     assert_close(ours.outcome(), plain.outcome())
     assert_within_plan(ours.model, "device")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from shardoffload import load_checkpoint, save_checkpoint
 from shardoffload.kernels.adamw import AdamWRule
-from shardoffload.memory import Device
+from shardoffload.memory import Access, Device, Executors, Sweep
 from shardoffload.memory.slabs import ALL, DiskStorage
 from shardoffload.sharding.exchange import Exchange
 from shardoffload.sharding.transports import DeviceTransport
@@ -74,6 +74,20 @@ def test_a_step_follows_the_last_with_no_pass_in_between(update):
 
     placement = {"params": "device", "update": update}
     compare_large(step_twice, build=partial(layers, 1), cores=LateCores(threads=2), placement=placement)
+
+
+@on_strict_ranks(1)
+def test_a_sweep_on_the_device_follows_a_job_on_the_same_slab():
+    """Two optimizers may update one bucket, although the device had room for the state of only one."""
+    run = ShardedRun(layers(1))
+    allocator = run.model._sharded.allocator
+    executors = Executors(run.device, allocator)
+    weights = allocator.allocate("device", "masters", 8, torch.float32)
+    state = allocator.allocate("cpu", "optimizer", 8, torch.float32)
+    state.write().fill_(1)
+    executors.start([Sweep([(weights, Access.UPDATE), (state, Access.READ)], [(range(8), torch.Tensor.add_)])])
+    executors.run(Sweep([(weights, Access.UPDATE)], [(range(8), torch.Tensor.neg_)]))
+    assert weights.read().tolist() == [-1] * 8
 
 
 # Deferred commits

@@ -94,6 +94,12 @@ def test_frozen_weights_are_cast_on_their_way_in():
 
 
 @on_strict_ranks(1)
+def test_a_forward_casts_frozen_weights_through_two_pinned_buffers():
+    run = compare(Run.evaluate, frozen_layers, mixed=True)
+    assert run.device.host_pool.nbytes <= 2 * max(4 * bucket.size for bucket in run.model.layout.buckets)
+
+
+@on_strict_ranks(1)
 def test_the_next_model_may_reuse_the_pinned_buffers_of_a_deleted_one(tmp_path):
     device = SimulatedDevice(strict=True)
     placement = {"params": "disk", "disk_path": tmp_path}  # Pinned weights would synchronize as they are deleted.
