@@ -97,6 +97,9 @@ class Allocator:
         weakref.finalize(owner, self._count, tier, kind, -nbytes).atexit = False
 
     def _new_storage(self, tier: Tier, kind: Kind, numel: int, dtype: torch.dtype) -> Storage:
+        if not numel:  # A rank may hold none of a tensor, and no tensor can be made over zero bytes of pages.
+            where = self._device.torch_device if tier == "device" else "cpu"
+            return Storage(torch.empty(0, dtype=dtype, device=where), tier)
         if tier == "device":
             return Storage(self._device.allocate(numel, dtype).zero_(), tier)
         if tier == "disk" and self._scratch:

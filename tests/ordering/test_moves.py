@@ -11,6 +11,7 @@ from shardoffload.memory import Access, Sweep
 from shardoffload.memory.executors import Executors
 from tests.ordering.support import on_strict_ranks
 from tests.ordering.training import ShardedRun, compare, deferring_commits, layers
+from tests.reference import sgd
 
 ON_DEVICE = {"params": "device", "grads": "device", "optimizer": "device"}
 MOVES = [
@@ -51,6 +52,17 @@ def test_a_move_at_each_point_of_a_step(here, there, mixed, tmp_path):
         run.backward(2)
 
     compare(move_back_and_forth, partial(layers, 2), mixed=mixed, placement=here)
+
+
+@on_strict_ranks(2)
+def test_a_stock_optimizers_state_moves_although_a_rank_holds_none_of_a_bias():
+    def move_between_steps(run):
+        for placement in ({}, ON_DEVICE):
+            run.train(steps=1)
+            move(run, placement)
+        run.train(steps=1)
+
+    compare(move_between_steps, optimizer=sgd, placement=ON_DEVICE)
 
 
 @on_strict_ranks(1)
