@@ -9,13 +9,16 @@ from pathlib import Path
 
 from _pytest.runner import runtestprotocol
 
+from tests import ranks
 from tests.ordering import switch
-from tests.ranks import close_shared_ranks
+
+HANG_SECONDS = 20  # Without a wait, ranks may hang. That is a failure too, and the usual deadline is slow to say so.
 
 
 def pytest_runtestloop(session):
     assert not session.testsfailed, "The tests could not be collected."
     tests_reaching = _find_tests_reaching_each_wait(session.items)
+    ranks.DEADLINE_SECONDS = HANG_SECONDS
     outcome = []
     for number in range(len(switch.states)):
         tests = tests_reaching[number]
@@ -47,7 +50,7 @@ def _first_to_miss(number, tests):
     try:
         return next((test.nodeid for test in tests if _fails(test) and _fails(test)), None)
     finally:
-        close_shared_ranks()  # What this removal left in them must not be blamed on the next.
+        ranks.close_shared_ranks()  # What this removal left in them must not be blamed on the next.
 
 
 def _fails(test):
