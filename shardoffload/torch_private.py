@@ -124,6 +124,12 @@ def is_tracing() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
+def count_tensors_on_storage(tensor: Tensor) -> int:
+    """How many tensors share this one's storage, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # The storage's Python object holds it too.
+
+
 def forbid_raw_access(tensor: Tensor) -> None:
     """Makes C++ code that asks for the address of a tensor with no memory raise, where it would crash."""
     torch._C._set_throw_on_mutable_data_ptr(tensor)

@@ -66,6 +66,9 @@ class HostCopy:
     def in_place(self, bucket: int) -> bool:
         return not self._device.accelerator
 
+    def escaped_while_updating(self) -> list[int]:
+        return []
+
     def edition(self, bucket: int) -> object:
         return object()  # Fused optimizers, and writes through `.data`, leave no trace.
 

@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from shardoffload import torch_private
 from shardoffload.buckets import GradBucket
 from shardoffload.memory import Event
 from shardoffload.offload.versions import VersionCounters
@@ -54,6 +55,11 @@ class Arrival:
         with torch.inference_mode(False):
             return self._cut()
 
+    @property
+    def has_escaped(self) -> bool:
+        """Whether anything but its own views shares the buffer's storage."""
+        return torch_private.count_tensors_on_storage(self.buffer) > 1 + len(self.views)
+
 
 class WeightSource(Protocol):
     def in_place(self, bucket: int) -> bool:
@@ -61,6 +67,9 @@ class WeightSource(Protocol):
 
     def fetch(self, bucket: int) -> Arrival:
         """Starts bringing the weights, unless that would stop the host. If not in place, they get their own storage."""
+
+    def escaped_while_updating(self) -> list[int]:
+        """The buckets in place that an update may still be writing, and of which the program has kept a view."""
 
     def edition(self, bucket: int) -> object:
         """Two are equal only if the weights were not written in between."""

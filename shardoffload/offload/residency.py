@@ -151,6 +151,8 @@ class Residency:
 
     def refresh_escaped(self) -> None:
         """A model may have kept a weight, or a view of one, from an earlier pass. Those get the present values."""
+        for bucket in self._source.escaped_while_updating():
+            self.take(bucket)
         for storage, (bucket, edition) in list(self._fetched.items()):
             present = self._source.edition(bucket)
             if edition != present:

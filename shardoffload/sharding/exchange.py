@@ -81,6 +81,10 @@ class Exchange:
     def in_place(self, bucket: int) -> bool:
         return bucket in self._in_place
 
+    def escaped_while_updating(self) -> list[int]:
+        updating = (bucket for bucket in self._in_place if self._shards[bucket].weights.awaits_update)
+        return [bucket for bucket in updating if self._in_place[bucket].has_escaped]
+
     def edition(self, bucket: int) -> object:
         return self._shards[bucket].weights.edition
 

@@ -309,13 +309,13 @@ def _plan_together(
 
 
 def _apply(placers: list[Placer], plans: list[MemoryPlan], device: Device) -> bool:
-    """Says whether the plans could be followed. If the device has less room than it seemed, the old ones stay."""
+    """Says whether the plans could be followed. If a tier has less room than it seemed, the old ones stay."""
     changes = [(placer, plan) for placer, plan in zip(placers, plans, strict=True) if plan != placer.allocator.plan]
     moves = [(placer.mover, plan) for placer, plan in changes if plan.tiers != placer.allocator.plan.tiers]
     before = [(placer.mover, placer.allocator.plan) for placer, _ in changes]
     try:
         _move(moves, device)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, MemoryBudgetError):
         pass  # The traceback holds tensors, so it must go before anything else is tried.
     else:
         for placer, plan in changes:

@@ -263,3 +263,26 @@ def test_tracing_is_noticed_outside_the_traced_code():
     seen = []
     torch.compile(torch.neg, backend=lambda graph, _: seen.append(torch_private.is_tracing()) or graph)(torch.ones(1))
     assert seen == [True] and not torch_private.is_tracing()
+
+
+def test_the_tensors_on_a_storage_are_counted():
+    tensor = torch.ones(4)
+    assert torch_private.count_tensors_on_storage(tensor) == 1
+    others = [tensor[1:], tensor.data]
+    assert torch_private.count_tensors_on_storage(tensor) == 1 + len(others)
+
+
+def test_adam_can_leave_some_parameters_to_another_step():
+    class Special(torch.nn.Parameter):
+        pass
+
+    parameters = [Special(torch.ones(2)), torch.nn.Parameter(torch.ones(2))]
+    optimizer = torch.optim.AdamW([{"params": [each]} for each in parameters])
+    calls = []
+    torch_private.divert_adam(optimizer, Special, calls.append)
+    sum(parameters).sum().backward()
+    optimizer.step()
+    assert calls == [optimizer] and [each in optimizer.state for each in parameters] == [False, True]
+    torch_private.restore_adam(optimizer)
+    optimizer.step()
+    assert len(calls) == 1 and len(optimizer.state) == 2

@@ -134,3 +134,26 @@ def test_a_reentrant_checkpoint_copies_its_gradients_only_once_the_last_have_lef
 @on_strict_ranks(1)
 def test_activations_on_the_host():
     compare(Run.train, partial(layers, 12), placement={"activations": "cpu"})
+
+
+@on_strict_ranks(1)
+def test_a_kept_view_of_weights_in_place_follows_their_update():
+    def use_the_last_layers_weight_first(run):
+        kept = []
+        run.layers[-1].register_forward_pre_hook(lambda layer, _: kept.append(layer.weight.detach().t()))
+        run.train(steps=1)
+        run.layers[0].register_forward_pre_hook(lambda _, inputs: inputs[0] @ kept[0])
+        run.evaluate()
+
+    compare(use_the_last_layers_weight_first, placement={"params": "device"})
+
+
+@on_strict_ranks(1)
+def test_weights_in_place_that_nobody_kept_hold_up_no_forward():
+    run = ShardedRun(layers(), placement={"params": "device"})
+    run.train(steps=2)
+    is_updating = []
+    last = run.parameters[-1].shard.weights.resting
+    run.layers[0].register_forward_hook(lambda *_: is_updating.append(last.would_stop_a_reader))
+    run.evaluate()
+    assert is_updating == [True]
