@@ -100,16 +100,18 @@ def main() -> None:
     optimizer = shardoffload.AdamW(model.parameters(), lr=1e-4)
 
     def step() -> None:
-        passes = together(lambda: model(**batches.pop()).loss.backward())
+        model(**batches.pop()).loss.backward()
         model.clip_grad_norm_(1.0)
-        update = together(optimizer.step)
+        optimizer.step()  # It goes on beside the next forward, which pays for it.
         optimizer.zero_grad()
-        if dist.get_rank() == 0:
-            print(f"forward and backward {passes:.1f} s, update {update:.1f} s", flush=True)
 
     step()
     peak = peak_pss_during(step, ranks)
+    model.step_summary()
+    cpu_seconds = -time.process_time()
     seconds = median(together(step) for _ in range(arguments.steps))
+    cpu_seconds += time.process_time()
+    summary = model.step_summary()
     plan = model._sharded.plan
     traffic = predict(model.layout, plan.tiers, plan.machine, Workload()).traffic
     on_disk = traffic["disk_read"] / reads + traffic["disk_written"] / writes
@@ -123,11 +125,12 @@ def main() -> None:
         "disk alone": f"{on_disk:.1f} s",
         "forward and backward alone": f"{floor:.1f} s",
         "step": f"{seconds:.1f} s",
+        "of which rank 0's cores are busy for": f"{cpu_seconds / arguments.steps / torch.get_num_threads():.1f} s",
         "speed against the two in turn": f"{(floor + on_disk) / seconds:.0%}",
         "speed against the slower alone": f"{max(floor, on_disk) / seconds:.0%}",
     }
     if dist.get_rank() == 0:
-        print(tabulate(rows.items(), tablefmt="plain"), model.memory_report(), sep="\n\n")
+        print(tabulate(rows.items(), tablefmt="plain"), model.memory_report(), summary, sep="\n\n")
     dist.destroy_process_group()
 
 

@@ -9,7 +9,7 @@ import mmap
 import os
 import threading
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
@@ -45,7 +45,8 @@ class Window:
         weakref.finalize(self, file.close).atexit = False  # Queued writes keep the window alive until then.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="shardoffload-disk")
         self._lock = threading.RLock()
-        self._forecast = _Forecast()
+        # The update reads beside the forward. Each repeats its own order, but not how the two interleave.
+        self._forecasts: dict[str, _Forecast] = defaultdict(_Forecast)  # by the name of the thread
         self._in_use: set[Block] = set()
         self._resident = _Tally()  # least recently used first
         self._leaving: deque[tuple[list[Block], Future]] = deque()
@@ -75,9 +76,10 @@ class Window:
                     libc.fallocate(self._file.fileno(), linux.FALLOC_FL_ZERO_RANGE, *block.in_file)
 
     def _with_successors(self, blocks: Blocks) -> Blocks:
-        self._forecast.record(blocks)
+        forecast = self._forecasts[threading.current_thread().name]
+        forecast.record(blocks)
         room, wanted = self._nbytes * _FILLED_SHARE - _size(self._in_use), dict.fromkeys(blocks)
-        for following in islice(self._forecast, _READS_AHEAD):
+        for following in islice(forecast, _READS_AHEAD):
             if (room := room - _size(following)) < 0:
                 break
             wanted |= dict.fromkeys(following)

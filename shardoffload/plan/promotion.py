@@ -12,7 +12,7 @@ from shardoffload.plan.placement import Tier
 _WHOLE = ("params", "grads", "optimizer")
 # Byte for byte, weights and gradients save traffic in every micro-batch, and a whole bucket saves its update. Each
 # way first promotes these kinds for a share of the buckets, and then as many whole buckets as still fit.
-_FIRST_CHOICES = [
+_FIRST_CHOICES: list[tuple[tuple[str, ...], float]] = [
     ((), 0.0),
     (("params",), 1.0),
     (("params",), 0.5),
@@ -21,6 +21,8 @@ _FIRST_CHOICES = [
     (("params", "grads"), 1.0),
 ]
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+_Stage = tuple[tuple[str, ...], list[BucketLayout]]  # the kinds to promote, and of which buckets
 
 
 def promotions(start: Ledger, limit: int) -> Iterator[Ledger]:
@@ -34,11 +36,12 @@ def promotions(start: Ledger, limit: int) -> Iterator[Ledger]:
     # Any first few of these are spread evenly over the model, so that the others' copies have compute to hide behind.
     spread = sorted(layout.buckets, key=lambda bucket: bucket.index * _GOLDEN_RATIO % 1)
     leftovers = [(("params",), spread), (("grads",), spread)]
-    ways = [
+    ways: list[list[_Stage]] = [
         [(kinds, spread[: round(share * len(spread))]), (_WHOLE, spread), *leftovers] for kinds, share in _FIRST_CHOICES
     ]
     # A bucket that is split between the device and the host needs buffers on both, which a small host may not have.
-    for stages in [*ways, [(_WHOLE, spread)]]:
+    ways.append([(_WHOLE, spread)])
+    for stages in ways:
         ledger = Ledger(layout, start.tiers, start.machine)
         for kinds, buckets in stages:
             for bucket in buckets:

@@ -279,9 +279,9 @@ def test_adam_can_leave_some_parameters_to_another_step():
     parameters = [Special(torch.ones(2)), torch.nn.Parameter(torch.ones(2))]
     optimizer = torch.optim.AdamW([{"params": [each]} for each in parameters])
     calls = []
-    torch_private.divert_adam(optimizer, Special, calls.append)
     sum(parameters).sum().backward()
-    optimizer.step()
+    with optimizer.register_step_pre_hook(lambda *_: torch_private.divert_adam(optimizer, Special, calls.append)):
+        optimizer.step()
     assert calls == [optimizer] and [each in optimizer.state for each in parameters] == [False, True]
     torch_private.restore_adam(optimizer)
     optimizer.step()
