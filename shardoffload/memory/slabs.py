@@ -31,8 +31,9 @@ class Storage:
     def view(self, part: slice, read_ahead: bool) -> Tensor:
         return self._tensor if part is ALL else self._tensor[part]
 
-    def discard(self) -> None:
-        """Hears that the values are about to be overwritten."""
+    def discard(self) -> bool:
+        """Hears that the values are about to be overwritten. Returns whether there is nothing left to read ahead."""
+        return True
 
     def refuse_if_forked(self) -> None:
         if self._only_in and self._only_in != os.getpid():
@@ -58,8 +59,8 @@ class DiskStorage(Storage):
         self._scratch.window.use(blocks, read_ahead)
         return tensor[part]
 
-    def discard(self) -> None:
-        self._scratch.window.discard(self._extent.blocks)
+    def discard(self) -> bool:
+        return self._scratch.window.discard(self._extent.blocks)
 
 
 class Slab:
@@ -98,9 +99,9 @@ class Slab:
         self.wait(writing=False)
         return self.storage.view(part, read_ahead)
 
-    def write(self, part: slice = ALL) -> Tensor:
+    def write(self, read_ahead: bool = False) -> Tensor:
         self.wait(writing=True)
-        return self.storage.view(part, read_ahead=False)
+        return self.storage.view(ALL, read_ahead)
 
     def wait(self, writing: bool) -> None:
         """Orders compute after the hazards, or the host if the bytes are there. A job that failed raises each time."""

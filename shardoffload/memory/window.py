@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import os
 import threading
+import time
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
@@ -19,6 +20,8 @@ from shardoffload.memory import linux
 from shardoffload.memory.linux import libc
 
 _FILLED_SHARE = 2 / 3  # of the window. The rest is for what is being written behind.
+# The kernel fills a discarded page with zeros on the thread that writes it, while a read takes no core.
+_FASTER_THAN_ZEROING = 0.6e9  # bytes per second
 _READS_AHEAD = 64  # keep any disk busy, and bound the cost of a read where the window holds many small ones
 
 
@@ -40,10 +43,15 @@ Blocks = tuple[Block, ...]
 
 
 class Window:
+    """Owns the thread that reads ahead and writes behind, and keeps what is in memory within `nbytes`."""
+
     def __init__(self, file: IO[bytes], directory: str | os.PathLike[str], nbytes: int) -> None:
         self._file, self._directory, self._nbytes = file, directory, nbytes
         weakref.finalize(self, file.close).atexit = False  # Queued writes keep the window alive until then.
+        # One thread does both, so that blocks have left before those that take their room are read.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="shardoffload-disk")
+        self._bytes_read = 0
+        self._seconds_reading = 0.0
         self._lock = threading.RLock()
         # The update reads beside the forward. Each repeats its own order, but not how the two interleave.
         self._forecasts: dict[str, _Forecast] = defaultdict(_Forecast)  # by the name of the thread
@@ -64,16 +72,19 @@ class Window:
                 self._in_memory.add(block)
             self._evict_all_but(wanted)
             for block in absent if reading else ():
-                self._thread.submit(libc.madvise, *block.in_memory, linux.MADV_POPULATE_READ)
+                self._thread.submit(self._read_in, block)
             self._wait_for_room()
             self.peak = max(self.peak, self._in_memory.nbytes)
 
-    def discard(self, blocks: Blocks) -> None:
-        """They are about to be overwritten, so the disk need not read them. Some file systems still will."""
+    def discard(self, blocks: Blocks) -> bool:
+        """They are about to be overwritten, so a slow disk need not read them. Returns whether it was spared that."""
+        if self._bytes_read > self._seconds_reading * _FASTER_THAN_ZEROING:
+            return False
         with self._lock:
             for block in blocks:
                 if block not in self._in_memory:
                     libc.fallocate(self._file.fileno(), linux.FALLOC_FL_ZERO_RANGE, *block.in_file)
+        return True
 
     def _with_successors(self, blocks: Blocks) -> Blocks:
         forecast = self._forecasts[threading.current_thread().name]
@@ -107,6 +118,12 @@ class Window:
             for block in gone:
                 self._in_memory.remove(block)
             written.result()
+
+    def _read_in(self, block: Block) -> None:
+        started = time.perf_counter()
+        libc.madvise(*block.in_memory, linux.MADV_POPULATE_READ)
+        self._seconds_reading += time.perf_counter() - started
+        self._bytes_read += block.nbytes
 
     def _write_out(self, blocks: list[Block]) -> None:
         for block in blocks:  # The disk is given all of them before any is waited for.

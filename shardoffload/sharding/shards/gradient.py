@@ -87,9 +87,6 @@ class GradientShard(Home):
         accumulate = bool(self.live)
         if accumulate:
             self._widen_and_scale()  # Waiting for its turn, this rank may have served a reduction of the same bucket.
-        elif self._slab.tier == "disk":
-            self._slab.wait(writing=True)
-            self._slab.storage.discard()
         self._left_over.clear()
         self.present |= used
         self.live |= used
@@ -103,8 +100,14 @@ class GradientShard(Home):
     def add_on_host(self, used: set[int], reduce: Callable[[Tensor, bool], Iterator[Tensor]]) -> None:
         """`reduce(out, accumulate)` writes or adds the mean, and yields each chunk as it is done."""
         accumulate = self.begin_landing(used)
-        chunks = reduce(self.landing_slab.write(), accumulate)
+        is_blank = not accumulate and self.discard()
+        chunks = reduce(self.landing_slab.write(read_ahead=not is_blank), accumulate)
         self.squares = SquareSums([[torch.stack([sum_of_powers(chunk) for chunk in chunks]).sum()]])
+
+    def discard(self) -> bool:
+        """Tells the disk that the last gradient is about to be overwritten, and returns what its storage does."""
+        self.landing_slab.wait(writing=True)
+        return self.landing_slab.storage.discard()
 
     @property
     def landing_slab(self) -> Slab:
