@@ -33,9 +33,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def rates_of(arguments: Namespace, ranks_per_host: int) -> Rates:
     """One rank's share."""
     rates = rates_of_gpu(arguments.gpu)
-    if rates is None:
-        raise ValueError(f"--gpu {arguments.gpu!r} is not one of {', '.join(GPUS)}. Give --tflops and --link instead.")
-    fields: dict[str, Any] = dict(vars(rates))
+    if rates is None and not (arguments.tflops and arguments.link):
+        raise ValueError(f"--gpu {arguments.gpu!r} is not one of {', '.join(GPUS)}. Give its --tflops and --link.")
+    fields: dict[str, Any] = dict(vars(rates or Rates()))
     for option, (field, unit, _) in _RATES.items():
         if getattr(arguments, option):
             fields[field] = getattr(arguments, option) * unit

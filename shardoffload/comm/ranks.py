@@ -51,9 +51,12 @@ class Ranks:
         self.first_of_replica = self.rank - self.shard_rank
         self.shard_group: dist.ProcessGroup | None = None
         self._replica_group: dist.ProcessGroup | None = None
+        self.on_this_device = 1  # how many ranks share this rank's GPU
         if self._group is None or self.size == 1:
             return
         offers = self.gather("compare GPUs", backends.make_offer(self.device))
+        if offers[self.rank]["gpu"]:
+            self.on_this_device = sum(offer["gpu"][:1] == offers[self.rank]["gpu"][:1] for offer in offers)
         if backend := backends.backend_to_replace(self._group, offers):
             self._group = self._new_group(self._group, range(self.size), backend)
         self.shard_group = self._subgroup(self._group, range(self.first_of_replica, self.first_of_replica + shard_size))

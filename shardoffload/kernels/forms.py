@@ -25,10 +25,12 @@ def compiled_form(*tensors: Tensor) -> ModuleType | None:
 @cache
 def _triton_form(device: torch.device) -> ModuleType | None:
     """Triton needs a C compiler and a recent GPU, which only running a kernel shows."""
-    probe = torch.zeros(16, dtype=torch.bfloat16, device=device)
+    narrow = torch.zeros(16, dtype=torch.bfloat16, device=device)
+    master, *moments = torch.zeros(3, 16, dtype=torch.float32, device=device)
     try:
         gpu = import_module("shardoffload.kernels.gpu")
-        gpu.sum_of_squares(probe)
+        gpu.sum_of_squares(narrow)
+        gpu.adamw(narrow, master, moments, narrow, True, [1.0] * 8)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

@@ -14,6 +14,8 @@ from shardoffload import torch_private
 from shardoffload.optim.sharded_adamw import ShardedAdamW
 from shardoffload.sharding import ShardedParameter
 
+_MOST = 0.99
+
 
 def is_taken_over(optimizer: Optimizer) -> bool:
     if type(optimizer) not in (torch.optim.AdamW, torch.optim.Adam):  # A subclass may do other arithmetic.
@@ -24,7 +26,12 @@ def is_taken_over(optimizer: Optimizer) -> bool:
     if any(group["weight_decay"] and not group["decoupled_weight_decay"] for group in groups):
         return False
     sharded = _sharded_in(optimizer)
-    return bool(sharded) and all(parameter.shard.beside_accelerator for parameter in sharded)
+    if not sharded or not all(parameter.shard.beside_accelerator for parameter in sharded):
+        return False
+    # Moments are allocated for whole buckets, which would be a waste for the few weights that Muon leaves to AdamW.
+    shards = {parameter.shard for parameter in sharded}
+    in_those_buckets = sum(split.numel for shard in shards for split in shard.splits)
+    return sum(parameter.piece.split.numel for parameter in sharded) >= _MOST * in_those_buckets
 
 
 @register_optimizer_step_pre_hook

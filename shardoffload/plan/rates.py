@@ -1,5 +1,6 @@
 """How fast a machine computes and moves bytes. The planner predicts from these, and the simulated clock uses them."""
 
+import re
 from dataclasses import dataclass, replace
 
 
@@ -49,4 +50,4 @@ MACHINES = {
 
 def rates_of_gpu(name: str) -> Rates | None:
     """Looks for a known model in a name such as "NVIDIA GeForce RTX 4090"."""
-    return next((rates for model, rates in GPUS.items() if model.lower() in name.lower()), None)
+    return next((rates for model, rates in GPUS.items() if re.search(rf"\b{model}G?\b", name, re.IGNORECASE)), None)

@@ -1,5 +1,6 @@
 """Divides the budgets among the models of one process, such as DPO's policy and its reference."""
 
+import math
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -98,6 +99,28 @@ def share(claims: Sequence[Claim]) -> list[tuple[MemoryPlan, Taken]]:
         shares[number] = plan, taken
         holds[number] = _bytes_of(plan)
     return [shares[number] for number in range(len(claims))]
+
+
+def share_what_is_free(
+    claims: list[Claim], device: Hashable, need: float, budget: int
+) -> tuple[list[Claim], list[MemoryPlan]]:
+    """Gives the device's "auto" claims a budget that leaves room for `need`, or nothing if that is infinite."""
+
+    def plan_with(chosen: tuple[int, int] | None) -> tuple[list[Claim], list[MemoryPlan]]:
+        measured = [each.is_automatic and each.device == device for each in claims]
+        given = [replace(each, chosen=chosen) if its else each for each, its in zip(claims, measured, strict=True)]
+        return given, [plan for plan, _ in share(given)]
+
+    def passing(plans: list[MemoryPlan]) -> int:
+        return sum(plan.passing for claim, plan in zip(claims, plans, strict=True) if claim.device == device)
+
+    given, plans = plan_with(None)
+    # The need includes the passing buffers, which a plan counts too. Promoting can make those smaller.
+    counted = math.inf
+    while need < math.inf and passing(plans) < counted:
+        counted = passing(plans)
+        given, plans = plan_with((budget, max(int(need - counted), 1)))
+    return given, plans
 
 
 def _priority(claim: Claim) -> tuple[bool, bool]:

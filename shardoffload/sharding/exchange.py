@@ -1,6 +1,6 @@
 """The engine's source of weights and sink of gradients, when both are sharded over ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import IntFlag, auto
 from functools import partial
@@ -60,7 +60,7 @@ class Exchange:
         self._writes = writes
         self._received_gradients = False
         self.ranks_may_keep_other_weights = False  # from forward to backward, and so gather at other times
-        self.backwards = 0  # that have ended with gradients
+        self.after_pass: Callable[[bool, bool], None] = lambda failed, had_gradients: None
         self._number = ranks.sequencer.register(self)
 
     def forget_the_shards(self) -> None:
@@ -241,9 +241,9 @@ class Exchange:
         self._writes.forget(failed)
         if failed:
             self._undo_unnoticed_writes()
+        self.after_pass(failed, self._received_gradients)
         if self._received_gradients:
             self._received_gradients = False
-            self.backwards += not failed
             for shard in reversed(self._shards):
                 shard.finish_backward(failed)
 

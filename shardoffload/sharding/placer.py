@@ -2,10 +2,10 @@
 
 Under `device_memory="auto"`:
 
-    first call         nothing is promoted, and the device's peak is measured
-    after its backward what is left, less headroom, is filled
-    a larger input     enough state moves back first. The pass is measured, and the device is filled again
-    a new kind of call all state moves back first, since nothing is known about it
+    first call           nothing is promoted, and the device's peak is measured
+    after its backward   what is left, less headroom, is filled
+    a larger input       enough state moves back first. The pass is measured, and the device is filled again
+    a new kind of call   all state moves back first, since nothing is known about it
 
 Each rank decides by itself before a call. Before an optimizer's step the ranks agree on the same plan, so that replicas
 do a stock optimizer's arithmetic on the same kind of processor.
@@ -14,12 +14,13 @@ do a stock optimizer's arithmetic on the same kind of processor.
 import gc
 import logging
 import math
-from collections.abc import Callable, Hashable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from humanfriendly import format_size
@@ -29,20 +30,22 @@ from shardoffload import torch_private
 from shardoffload.comm import Ranks
 from shardoffload.errors import MemoryBudgetError
 from shardoffload.memory import Allocator, Device
-from shardoffload.memory.demand import Awaited, Demand, budget_beside
+from shardoffload.memory.demand import Demand, budget_beside
 from shardoffload.offload import Engine, tensors_in
 from shardoffload.plan import MemoryPlan, predict
 from shardoffload.plan.costs import total
-from shardoffload.plan.sharing import Claim, Taken, share
+from shardoffload.plan.sharing import Claim, Taken, share, share_what_is_free
+from shardoffload.sharding.calls import counts_in, switches, tokens_in
 from shardoffload.sharding.exchange import Exchange
-from shardoffload.sharding.input_sizes import InputSizes, counts_in, tokens_in
-from shardoffload.sharding.mover import Mover
+from shardoffload.sharding.mover import Mover, move_together
 from shardoffload.sharding.shards.shard import Shard
 from shardoffload.sharding.updater import Updater
 
 _MUCH_FASTER = 1.5
+_SHARED_BY_RANKS = 0.9  # of a GPU. The rest is for each rank's CUDA context.
 _log = logging.getLogger("shardoffload")
-_placers: WeakKeyDictionary["Placer", None] = WeakKeyDictionary()  # in the order of wrapping
+_placers: weakref.WeakKeyDictionary["Placer", None] = weakref.WeakKeyDictionary()  # in the order of wrapping
+_numbers = count()
 _has_advised_auto = False
 
 
@@ -51,7 +54,10 @@ def placer_of(shard: Shard) -> "Placer":
 
 
 class Placer:
-    """Owns one model's claim on the budgets, and keeps it up to date with what the model is seen to do."""
+    """Owns one model's claim on the budgets, and keeps it up to date with what the model is seen to do.
+
+    A model that is not on "auto" itself still tells the device's `Demand`, if there is one, so that others make room.
+    """
 
     def __init__(
         self,
@@ -68,20 +74,20 @@ class Placer:
         self.mover = mover
         self.updater = updater
         self.allocator: Allocator = shards[0].allocator
+        self._number = next(_numbers)
         self._shards = shards
         self._ranks = ranks
         self._device = device
-        self._exchange = exchange
         self._engine = engine
         self._demand = Demand.of(device) if claim.is_automatic else None
-        self._sizes = InputSizes()
-        self._trains = any(bucket.trainable for bucket in claim.layout.buckets)
+        self._modules: list[weakref.ref[nn.Module]] = []  # See Note [No way back to the model].
         self._tokens = 0  # of its largest micro-batch
-        self._backwards_seen = 0
+        self._has_gradients = False
         self._has_stepped = False
         self._has_reported = False
         self._planned_for: Hashable = None
         exchange.ranks_may_keep_other_weights = claim.is_automatic
+        exchange.after_pass = self._after_pass
         for shard in shards:
             shard.placer = self
         _placers[self] = None
@@ -91,84 +97,80 @@ class Placer:
 
         def watched(name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if self._engine.is_between_modules and not torch_private.in_backward():
-                self.before_call(name, tensors_in((args, kwargs)), {})
+                self.before_call(("module", name), tensors_in((args, kwargs)), {})
             return call(*args, **kwargs)
 
-        for name, module in self._engine.hooked_modules(model).items() if self._demand else ():
-            torch_private.wrap_call(module, partial(watched, name))
+        for name, module in self._engine.hooked_modules(model).items():
+            self._modules.append(weakref.ref(module))
+            if self._demand:
+                torch_private.wrap_call(module, partial(watched, name))
 
-    def before_call(self, name: Hashable, inputs: Sequence[Tensor], keywords: dict[str, Any]) -> None:
-        """Makes room for a call of a module or a method, or fills the room that an earlier one did not need."""
-        if not self._device.accelerator or (self._has_stepped and not self._demand):
+    def before_call(self, name: Hashable, inputs: Sequence[Tensor], keywords: Mapping[str, Any]) -> None:
+        """Comes before a call of a module or a method."""
+        demand = Demand.if_any(self._device)
+        if not self._device.accelerator or (self._has_stepped and not demand):
             return
-        trains = torch.is_grad_enabled() and self._trains and name != "generate"
-        if trains or not self._trains:
+        parameters = [parameter for shard in self._shards for parameter in shard.parameters]
+        records = torch.is_grad_enabled() and name != "generate"
+        trains = records and any(each.requires_grad for each in (*inputs, *parameters))
+        if trains or not self._has_gradients:
             self._tokens = max(self._tokens, tokens_in(inputs))
-        demand = self._demand
         if not demand or not self._engine.is_between_modules:
             return
-        self._observe(demand)
-        growth = self._sizes.growth((name, trains), inputs, counts_in(keywords))
+        modules = [module for each in self._modules if (module := each()) is not None]
+        kind = self._number, name, trains and switches(modules, parameters)
         outermost = not self._engine.in_a_call and not self._ranks.sequencer.phases
-        if outermost and growth < math.inf and self._is_time_to_fill(demand, trains):
-            demand.settle()
-        demand.expect(growth, Awaited.BACKWARD if trains else Awaited.FORWARD)
+        demand.observe(_lasting_bytes(self.claim.device))
+        demand.before_call(kind, inputs, counts_in(keywords), trains, outermost)
         if trains and not self.claim.may_start_accumulating and any(each.gradient.live for each in self._shards):
             self.claim = replace(self.claim, may_start_accumulating=True)
-        self._replan_if_needed()
+        if self._demand:
+            self._replan_if_needed()
+        else:
+            _replan_automatic_models(self._device)
 
-    def before_step(self) -> None:
-        """Every rank calls it."""
-        if not self._device.accelerator or not self._exchange.backwards or (self._has_stepped and not self._demand):
+    def before_step(self, temporaries: Callable[[int], int] | None) -> None:
+        """Every rank calls it. `temporaries` gives the bytes that a stock optimizer needs of a device of some size."""
+        demand = self._demand
+        if not self._device.accelerator or not self._has_gradients or (self._has_stepped and not demand):
             return
         self._has_stepped = True
-        demand = self._demand
         if not self.claim.placement.device_memory:
             self._advise_auto()
             return
         if demand:
-            self._observe(demand)
-            if self._has_had_a_backward() or demand.awaited is not Awaited.BACKWARD:
-                demand.settle()
-        self._agree(demand)
+            demand.observe(_lasting_bytes(self.claim.device))
+            demand.before_step(temporaries(self._device.capacity or 0) if temporaries else 0)
+        self._agree(demand, widens=temporaries is not None)
         self._replan_if_needed()
+
+    def _after_pass(self, failed: bool, had_gradients: bool) -> None:
+        """The peak is read at once, because the program may reset it before the next call."""
+        self._has_gradients |= had_gradients and not failed
+        demand = Demand.if_any(self._device)
+        if demand and failed:
+            demand.after_failure()
+        elif demand:
+            demand.observe(_lasting_bytes(self.claim.device))
+            if had_gradients:
+                demand.after_backward()
 
     # What is known
 
-    def _observe(self, demand: Demand) -> None:
-        demand.observe(_lasting_bytes(self.claim.device))
-
-    def _has_had_a_backward(self) -> bool:
-        """Since this was last asked."""
-        seen = self._backwards_seen
-        self._backwards_seen = self._exchange.backwards
-        return self._backwards_seen != seen
-
-    def _is_time_to_fill(self, demand: Demand, trains: bool) -> bool:
-        """Evaluation and generation go on for a while, with needs that vary, so they keep the room that they have."""
-        if self._has_had_a_backward() and demand.awaited is Awaited.BACKWARD:
-            return True
-        only_infers = not demand.has_trained and demand.assumed == math.inf
-        return demand.awaited is Awaited.FORWARD and (trains or only_infers)
-
     def _seen_claim(self, tokens: int, micro_batches: int) -> Claim:
         """Tokens are rounded up to a power of two, so that batches of varying length seldom change the plan."""
-        workload = replace(
-            self.claim.workload, tokens=1 << max(tokens - 1, 0).bit_length(), micro_batches=micro_batches
-        )
+        rounded = 1 << max(tokens - 1, 0).bit_length()
+        workload = replace(self.claim.workload, tokens=rounded, micro_batches=micro_batches)
         machine = replace(self.claim.machine, accumulates=micro_batches > 1)
         return replace(self.claim, workload=workload, machine=machine)
 
     def _micro_batches(self) -> int:
         return max(self.claim.workload.micro_batches, *(shard.gradient.micro_batches for shard in self._shards))
 
-    def _agree(self, demand: Demand | None) -> None:
+    def _agree(self, demand: Demand | None, widens: bool) -> None:
         """All ranks plan for the largest need, and for the smallest device."""
-        mine: dict[str, float] = {
-            "tokens": self._tokens,
-            "micro_batches": self._micro_batches(),
-            "widens": self.claim.may_start_accumulating or any(shard.gradient.is_widened for shard in self._shards),
-        }
+        widens |= self.claim.may_start_accumulating or any(shard.gradient.is_widened for shard in self._shards)
+        mine: dict[str, float] = {"tokens": self._tokens, "micro_batches": self._micro_batches(), "widens": widens}
         if demand:
             mine |= {"need": demand.assumed, "negated_room": -(demand.usable or math.inf)}
         most = self._ranks.meet("place the model's state", mine, lambda a, b: {key: max(a[key], b[key]) for key in a})
@@ -177,6 +179,14 @@ class Placer:
         if demand:
             demand.assumed = most["need"]
             demand.usable = None if most["negated_room"] == -math.inf else -most["negated_room"]
+
+    def present_claim(self) -> Claim:
+        claim = self.claim
+        if not self._has_stepped and self._tokens:
+            claim = self._seen_claim(self._tokens, self._micro_batches())
+        if self._demand and not self._demand.has_trained:
+            claim = replace(claim, workload=replace(claim.workload, trains=False))
+        return claim if self._engine.is_between_modules else replace(claim, fixed=self.allocator.plan)
 
     # Planning again
 
@@ -188,27 +198,29 @@ class Placer:
             return
         self._planned_for = facts
         placers = _sharing_with(claim)
+        claims = [placer.present_claim() for placer in placers]
         with suppress(MemoryBudgetError):  # The present plans stand, and an allocation that passes them says why.
-            claims, plans = _plan_together([placer.present_claim() for placer in placers], demand, claim.device)
-            had_chosen = claim.chosen
-            if _apply(placers, plans, self._device):
-                for placer, chosen in zip(placers, claims, strict=True):
-                    placer.claim = replace(placer.claim, chosen=chosen.chosen)
-            self._report_choice(had_chosen)
+            if demand:
+                claims, plans = share_what_is_free(claims, claim.device, demand.assumed, self._budget(demand))
+            else:
+                plans = [plan for plan, _ in share(claims)]
+            if move_together([placer.mover for placer in placers], plans, self._device):
+                for placer, planned in zip(placers, claims, strict=True):
+                    placer.claim = replace(placer.claim, chosen=planned.chosen)
         if demand:
             demand.restart(_lasting_bytes(claim.device))
+            self._report_choice(before=claim.chosen)
 
-    def present_claim(self) -> Claim:
-        claim = self.claim
-        if not self._has_stepped and self._tokens:
-            claim = self._seen_claim(self._tokens, self._micro_batches())
-        if self._demand and not self._demand.has_trained:
-            claim = replace(claim, workload=replace(claim.workload, trains=False))
-        return claim if self._engine.is_between_modules else replace(claim, fixed=self.allocator.plan)
+    def _budget(self, demand: Demand) -> int:
+        if demand.assumed == math.inf:
+            return 0
+        # Ranks that share a GPU all see the same free memory.
+        own_share = (self._device.capacity or math.inf) * _SHARED_BY_RANKS / self._ranks.on_this_device
+        usable = demand.usable if self._ranks.on_this_device == 1 else int(min(demand.usable or math.inf, own_share))
+        return budget_beside(demand.assumed, usable)
 
     def _report_choice(self, before: tuple[int, int] | None) -> None:
-        if self.claim.chosen not in (None, before) and self._ranks.rank == 0:
-            assert self.claim.chosen
+        if self.claim.chosen and self.claim.chosen != before and self._ranks.rank == 0:
             _log.log(
                 logging.INFO if self._has_reported else logging.WARNING,  # A warning shows with no logging set-up.
                 'shardoffload: "auto" chose device_memory=%d and activation_memory=%d, and keeps %s on the device.',
@@ -249,10 +261,13 @@ def room_for(claim: Claim) -> Taken:
 
 def make_room_for(claim: Claim, plan: MemoryPlan, device: Device) -> None:
     """Has those models give up what the new plan needs."""
+    if demand := Demand.if_any(device):
+        demand.before_another_model()
+        _replan_automatic_models(device)
     placers = _sharing_with(claim)
     if placers:
         shares = share([*(placer.present_claim() for placer in placers), replace(claim, fixed=plan)])
-        _apply(placers, [plan for plan, _ in shares[:-1]], device)
+        move_together([placer.mover for placer in placers], [plan for plan, _ in shares[:-1]], device)
 
 
 def unallocated_host_bytes() -> int:
@@ -280,55 +295,8 @@ def _lasting_bytes(device: Hashable) -> int:
     return sum(placer.mover.lasting_bytes for placer in budgeted)
 
 
-def _plan_together(
-    claims: list[Claim], demand: Demand | None, device: Hashable
-) -> tuple[list[Claim], list[MemoryPlan]]:
-    """Returns the claims, with the budget that "auto" has chosen, and their plans."""
-
-    def plan_with(chosen: tuple[int, int] | None) -> tuple[list[Claim], list[MemoryPlan]]:
-        given = [
-            replace(each, chosen=chosen) if each.is_automatic and each.device == device else each for each in claims
-        ]
-        return given, [plan for plan, _ in share(given)]
-
-    def passing(plans: list[MemoryPlan]) -> int:
-        return sum(plan.passing for claim, plan in zip(claims, plans, strict=True) if claim.device == device)
-
-    if not demand:
-        return claims, [plan for plan, _ in share(claims)]
-    given, plans = plan_with(None)
-    if demand.assumed == math.inf:
-        return given, plans
-    # The need includes the passing buffers, which a plan counts too. Promoting can make those smaller.
-    need = int(demand.assumed)
-    counted = math.inf
-    while passing(plans) < counted:
-        counted = passing(plans)
-        given, plans = plan_with((budget_beside(need, demand.usable), max(need - counted, 1)))
-    return given, plans
-
-
-def _apply(placers: list[Placer], plans: list[MemoryPlan], device: Device) -> bool:
-    """Says whether the plans could be followed. If a tier has less room than it seemed, the old ones stay."""
-    changes = [(placer, plan) for placer, plan in zip(placers, plans, strict=True) if plan != placer.allocator.plan]
-    moves = [(placer.mover, plan) for placer, plan in changes if plan.tiers != placer.allocator.plan.tiers]
-    before = [(placer.mover, placer.allocator.plan) for placer, _ in changes]
-    try:
-        _move(moves, device)
-    except (torch.OutOfMemoryError, MemoryBudgetError):
-        pass  # The traceback holds tensors, so it must go before anything else is tried.
-    else:
-        for placer, plan in changes:
-            placer.allocator.follow(plan)
-        return True
-    _move(before, device)
-    return False
-
-
-def _move(moves: list[tuple[Mover, MemoryPlan]], device: Device) -> None:
-    for mover, plan in moves:
-        mover.shrink(plan)
-    if moves:
-        device.empty_cache()
-    for mover, plan in moves:
-        mover.grow(plan)
+def _replan_automatic_models(device: Device) -> None:
+    """Any one of them plans for all."""
+    automatic = [placer for placer in _placers if placer.claim.is_automatic and placer.claim.device == device.identity]
+    if automatic:
+        automatic[0]._replan_if_needed()

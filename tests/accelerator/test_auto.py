@@ -11,7 +11,7 @@ import torch.distributed as dist
 import transformers
 
 from shardoffload import MemoryBudgetError, Placement, ShardedOffloadModel
-from shardoffload.memory import open_device
+from shardoffload.memory import demand, open_device
 from shardoffload.sharding import placer
 from shardoffload.testing import SimulatedDevice
 from tests.accelerator.support import Accelerator, on_accelerators, planned_on_device
@@ -175,6 +175,76 @@ def on_a_gpu():
         assert planned_on_device(model) > 5e8
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+class WithAnImage(torch.nn.Sequential):
+    """One input is large and constant, and the other is what the memory grows with."""
+
+    def forward(self, hidden, image):
+        return super().forward(hidden) + image.mean()
+
+
+def run_out_of_habit(change, device):
+    """Trains for a while, and then does something that needs several times the memory with no larger input."""
+    module = WithAnImage(*stack(DEPTH))
+    model = wrap(module, device, device_memory="auto")
+    optimizer = adamw(model)
+    image = torch.ones(3, 80, 80)
+
+    def step(rows=12, forwards=1):
+        sum(model(torch.ones(rows, WIDTH), image).float().sum() for _ in range(forwards)).backward()
+        if change == "the peak is reset":
+            torch.sim.reset_peak_memory_stats()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    frozen = list(model.parameters())[:-2] if change == "layers are unfrozen" else []
+    rows = 64 if frozen or change == "the peak is reset" else 12
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    step(rows)
+    step(rows)
+    assert held_on(model, "device") > 0.15 * device.capacity
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    if change == "another model comes":
+        loss_of(wrap(stack(DEPTH), device), 48, 0).backward()
+    step(rows=64 if change == "one input grows" else rows, forwards=4 if change == "forwards pile up" else 1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["one input grows", "forwards pile up", "layers are unfrozen", "the peak is reset", "another model comes"],
+)
+@simulated
+def test_it_foresees_what_the_size_of_all_inputs_does_not_show(setup, change):
+    run_out_of_habit(change, small_device(setup))
+
+
+@simulated
+def test_it_leaves_room_for_a_stock_optimizers_temporaries(setup):
+    module = stack(DEPTH).append(torch.nn.Linear(WIDTH, 8 * WIDTH))
+    model = wrap(module, small_device(setup, 2.2), device_memory="auto")
+    train(model, torch.optim.Adadelta(model.parameters()), range(3))
+    assert held_on(model, "device") > STATE / 2
+
+
+@pytest.mark.parametrize("rare", ["evaluation", "out of memory"])
+@simulated
+def test_room_that_one_pass_needed_is_filled_again(setup, rare):
+    device = small_device(setup)
+    with patch.object(demand, "STEPS_REMEMBERED", 2):
+        model = wrap(stack(DEPTH), device, device_memory="auto")
+    optimizer = adamw(model)
+    train(model, optimizer, range(2))
+    if rare == "evaluation":
+        with torch.no_grad():
+            loss_of(model, 600, 0)
+    else:
+        with pytest.raises(torch.OutOfMemoryError):
+            loss_of(model, 1000, 0)
+    train(model, optimizer, range(2))
+    assert steady_peak(device, model, optimizer) > 0.8 * device.capacity
 
 
 @simulated

@@ -90,3 +90,12 @@ def test_it_resumes_bit_for_bit_with_its_state_on_disk(setup, tmp_path):
     assert train(*runs[0], [2, 3]) == train(*runs[1], [2, 3])
     assert torch.equal(all_state(*runs[0]), all_state(*runs[1]))
     assert ("cpu", "optimizer") not in runs[1][0].memory_report().held
+
+
+@on_accelerators(1)
+def test_an_optimizer_of_a_few_weights_in_each_bucket_keeps_state_for_those_alone(setup):
+    model = wrap(stack(), Accelerator(setup).device)
+    biases = [each for each in model.parameters() if each.ndim == 1]
+    optimizer = torch.optim.AdamW(biases)
+    train(model, optimizer, range(1))
+    assert model.memory_report().held["cpu", "optimizer"] == 8 * sum(each.numel() for each in biases)

@@ -125,3 +125,8 @@ def test_streaming_gives_way_to_a_budget_that_has_no_room_for_it():
 )
 def test_a_gpu_is_known_by_its_name(name, flops):
     assert rates_of_gpu(name).flops == flops
+
+
+@pytest.mark.parametrize("name", ["NVIDIA L40", "NVIDIA RTX A1000"])
+def test_part_of_a_name_is_no_match(name):
+    assert rates_of_gpu(name) is None

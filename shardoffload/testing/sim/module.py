@@ -61,6 +61,7 @@ def max_memory_allocated(device: Any = None) -> int:
 
 def reset_peak_memory_stats(device: Any = None) -> None:
     storage.counter.peak = storage.counter.allocated
+    storage.counter.reset_peak()
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:
