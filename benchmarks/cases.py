@@ -72,7 +72,7 @@ _LLAMA_3B = Case(
     activation_checkpointing=True,
     only_systems=_BESIDE_REFLOW,
     device_memory="14.6GB",
-    activation_memory="5.5GB",
+    activation_memory="4.5GB",
 )
 _LORA_8B = replace(_LLAMA_3B, model="llama-8b", lora=True, only_systems=("floor", "shardoffload", "fsdp2-offload"))
 CUDA_CASES = {

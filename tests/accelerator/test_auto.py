@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 from shardoffload import MemoryBudgetError, Placement, ShardedOffloadModel
 from shardoffload.memory import demand, open_device
@@ -177,56 +178,56 @@ def on_a_gpu():
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-class WithAnImage(torch.nn.Sequential):
+class Changeable(torch.nn.Sequential):
     """One input is large and constant, and the other is what the memory grows with."""
 
+    activation_checkpointing = False
+
     def forward(self, hidden, image):
-        return super().forward(hidden) + image.mean()
+        for start in range(0, len(self), 4):
+            layers = torch.nn.Sequential(*list(self)[start : start + 4])
+            hidden = (
+                checkpoint(layers, hidden, use_reentrant=False) if self.activation_checkpointing else layers(hidden)
+            )
+        return hidden + image.mean()
 
 
-def run_out_of_habit(change, device):
-    """Trains for a while, and then does something that needs several times the memory with no larger input."""
-    module = WithAnImage(*stack(DEPTH))
+@pytest.mark.parametrize(
+    "change",
+    ["one input grows", "forwards pile up", "checkpointing ends", "the peak is reset", "another model comes"],
+)
+@simulated
+def test_it_foresees_what_the_size_of_all_inputs_does_not_show(setup, change):
+    device = small_device(setup)
+    module = Changeable(*stack(DEPTH))
+    module.activation_checkpointing = change == "checkpointing ends"
     model = wrap(module, device, device_memory="auto")
     optimizer = adamw(model)
     image = torch.ones(3, 80, 80)
 
-    def step(rows=12, forwards=1):
+    def step(rows, forwards=1):
         sum(model(torch.ones(rows, WIDTH), image).float().sum() for _ in range(forwards)).backward()
         if change == "the peak is reset":
             torch.sim.reset_peak_memory_stats()
         optimizer.step()
         optimizer.zero_grad()
 
-    frozen = list(model.parameters())[:-2] if change == "layers are unfrozen" else []
-    rows = 64 if frozen or change == "the peak is reset" else 12
-    for parameter in frozen:
-        parameter.requires_grad_(False)
-    step(rows)
-    step(rows)
-    assert held_on(model, "device") > 0.15 * device.capacity
-    for parameter in frozen:
-        parameter.requires_grad_(True)
+    for _ in range(2):
+        step(rows=8 if change == "one input grows" else 64)
+    assert held_on(model, "device") > 0.3 * device.capacity
+    module.activation_checkpointing = False
     if change == "another model comes":
-        loss_of(wrap(stack(DEPTH), device), 48, 0).backward()
-    step(rows=64 if change == "one input grows" else rows, forwards=4 if change == "forwards pile up" else 1)
-
-
-@pytest.mark.parametrize(
-    "change",
-    ["one input grows", "forwards pile up", "layers are unfrozen", "the peak is reset", "another model comes"],
-)
-@simulated
-def test_it_foresees_what_the_size_of_all_inputs_does_not_show(setup, change):
-    run_out_of_habit(change, small_device(setup))
+        loss_of(wrap(stack(DEPTH), device), 96, 0).backward()
+    step(rows=64, forwards=2 if change == "forwards pile up" else 1)
 
 
 @simulated
 def test_it_leaves_room_for_a_stock_optimizers_temporaries(setup):
-    module = stack(DEPTH).append(torch.nn.Linear(WIDTH, 8 * WIDTH))
-    model = wrap(module, small_device(setup, 2.2), device_memory="auto")
-    train(model, torch.optim.Adadelta(model.parameters()), range(3))
-    assert held_on(model, "device") > STATE / 2
+    """Its step needs more memory than a backward, because it computes in fp32."""
+    device = small_device(setup, 3)
+    model = wrap(stack(4 * DEPTH).insert(0, torch.nn.Linear(16 * WIDTH, WIDTH)), device, device_memory="auto")
+    train(model, torch.optim.Adam(model.parameters(), weight_decay=0.1), range(3))
+    assert held_on(model, "device") > device.capacity / 4
 
 
 @pytest.mark.parametrize("rare", ["evaluation", "out of memory"])
