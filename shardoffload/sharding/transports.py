@@ -85,9 +85,10 @@ class DeviceTransport(Transport):
                 self._upload(shard, weights.shared.values, flat)
             else:
                 self._upload(shard, resting, self._ranks.own_shard(flat))
-                vote()
-                with self._ranks.sequencer.past_the_vote("gather weights"):
-                    stream.run(partial(self._ranks.all_gather, flat))
+                if self._ranks.shard_size > 1:
+                    vote()
+                    with self._ranks.sequencer.past_the_vote("gather weights"):
+                        stream.run(partial(self._ranks.all_gather, flat))
         except BaseException:
             stream.record_event().wait()  # `flat` is about to be dropped.
             raise
