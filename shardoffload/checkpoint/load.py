@@ -22,8 +22,9 @@ from shardoffload.checkpoint.state import (
     unwrap_model,
     unwrap_optimizers,
 )
-from shardoffload.checkpoint.task import Task, collector_paused
+from shardoffload.checkpoint.task import Task
 from shardoffload.checkpoint.values import decode
+from shardoffload.collector import collector_paused
 from shardoffload.errors import CheckpointError
 from shardoffload.sharding import ShardedModule, ShardedTensor
 

@@ -18,7 +18,8 @@ from shardoffload.checkpoint import manifest, snapshot
 from shardoffload.checkpoint.contents import Contents, Piece
 from shardoffload.checkpoint.files import Source, write_safetensors
 from shardoffload.checkpoint.state import Optimizers, unwrap_model, unwrap_optimizers
-from shardoffload.checkpoint.task import Task, collector_paused
+from shardoffload.checkpoint.task import Task
+from shardoffload.collector import collector_paused
 from shardoffload.comm import Ranks
 from shardoffload.errors import CheckpointError
 from shardoffload.sharding import ShardedModule, ShardedParameter

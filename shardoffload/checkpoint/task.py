@@ -1,9 +1,7 @@
 """Work whose every step succeeds on all ranks, or raises the same error on all of them."""
 
-import gc
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,15 +26,3 @@ class Task:
 
     def error(self, reasons: str) -> CheckpointError:
         return CheckpointError(f"Could not {self.purpose} ({self.path}). {reasons}")
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A manifest's short-lived objects would set off a full collection, which takes longer than a snapshot."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

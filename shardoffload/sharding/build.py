@@ -141,7 +141,9 @@ def _survey(module: nn.Module, placement: Placement, ranks: Ranks, device: Devic
     """All ranks plan for the poorest of them, and so make the same plan."""
     about_to_be_freed = sum(parameter.nbytes for parameter in module.parameters() if parameter.is_cpu)
     host_memory = available_memory(0 if placement.host_memory else HEADROOM) // ranks.on_this_host + about_to_be_freed
-    host_memory -= unallocated_host_bytes()
+    # A frozen model is there to serve an earlier one that trains. Of two that could train, one may be only an average.
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        host_memory -= unallocated_host_bytes()
     if placement.host_memory:
         host_memory = min(host_memory, cast(int, placement.host_memory) // ranks.on_this_host)
     mine = {

@@ -1,12 +1,11 @@
 """The discrete-event model: tasks that follow each other, and the resources that they compete for."""
 
-import gc
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from enum import Enum
 from functools import partial
 
+from shardoffload.collector import collector_paused
 from shardoffload.plan.rates import Rates
 
 _ROUNDING = 1e-9  # Tasks whose remaining times differ by less than this share end together.
@@ -36,18 +35,6 @@ class Task:
         self.when_done: list[Callable[[], None]] = []
 
 
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """The collector may run a finalizer that uses the clock, which must not find it half updated."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Hardware:
     """Owns the time and the tasks that have started. Speeds are constant between one task's end and the next's."""
 
@@ -60,7 +47,7 @@ class Hardware:
 
     def add(self, resource: Resource, work: float, after: Iterable[Task | None] = ()) -> Task:
         task = Task(resource, work)
-        with without_collection():
+        with collector_paused():
             for earlier in after:
                 if earlier is not None and not earlier.done:
                     task.prerequisites_left += 1

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import partial
 
 from shardoffload import torch_private
-from shardoffload.testing.clock.hardware import Hardware, Resource, Task, without_collection
+from shardoffload.collector import collector_paused
+from shardoffload.testing.clock.hardware import Hardware, Resource, Task
 
 
 class DeadlockError(RuntimeError):
@@ -86,7 +87,7 @@ class Scheduler:
     def wait_in(self, waiters: list[HostThread], waits_for: str) -> None:
         """Joins a list, and waits until another thread takes this one off it and wakes it."""
         thread = self.current()
-        with without_collection():
+        with collector_paused():
             waiters.append(thread)
             try:
                 self._suspend(thread, waits_for)
@@ -98,7 +99,7 @@ class Scheduler:
         self._ready.append(thread)
 
     def _wait_for_task(self, task: Task | None) -> None:
-        with without_collection():
+        with collector_paused():
             if task is not None and not task.done:
                 thread = self.current()
                 task.when_done.append(partial(self.wake, thread))
