@@ -103,6 +103,11 @@ class Slab:
         self.wait(writing=True)
         return self.storage.view(ALL, read_ahead)
 
+    def discard(self) -> bool:
+        """Gives up the values, which are about to be overwritten. Returns whether there is nothing to read ahead."""
+        self.wait(writing=True)
+        return self.storage.discard()
+
     def wait(self, writing: bool) -> None:
         """Orders compute after the hazards, or the host if the bytes are there. A job that failed raises each time."""
         self.storage.refuse_if_forked()

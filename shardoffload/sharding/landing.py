@@ -124,7 +124,7 @@ class Landing:
             if event.would_stop_the_host:  # A job that goes first in the queue must not wait for one behind it.
                 slab.wait(writing=True)
         if slab.tier == "disk" and not accumulate:
-            place.discard()
+            slab.discard()
         staged = self._device.host_pool.empty(len(mean), mean.dtype)
         stream.copy(staged, mean)
         addend = self._passing(staged, "cpu")

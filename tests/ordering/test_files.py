@@ -8,9 +8,10 @@ import torch
 
 from shardoffload import load_checkpoint, save_checkpoint
 from shardoffload.checkpoint import save
-from shardoffload.memory import window
+from shardoffload.memory import Event, Slab, window
 from shardoffload.memory.disk import Scratch
 from shardoffload.memory.slabs import ALL, DiskStorage
+from shardoffload.meter import Meter
 from tests.ordering.support import on_strict_ranks
 from tests.ordering.threads import LateExecutor, starting_when_joined
 from tests.ordering.training import ShardedRun, layers
@@ -86,3 +87,21 @@ def test_no_thread_renews_a_lease_after_its_save(tmp_path):
         save_checkpoint(tmp_path, ShardedRun(layers(1)).model)
     assert threads
     assert all(thread.ident and not thread.is_alive() for thread in threads)
+
+
+def test_a_slab_on_disk_is_discarded_only_after_its_last_reader(tmp_path):
+    nbytes = 2**16
+    scratch = Scratch(tmp_path, 2 * nbytes, nbytes)
+    slab, other = (Slab(DiskStorage(scratch, nbytes, torch.uint8), "grads", Meter()) for _ in range(2))
+    slab.write().fill_(7)
+    other.write().fill_(1)  # The window has room for one, so the first is written out.
+    seen = []
+
+    class LateReader(Event):
+        def synchronize(self):
+            seen.append(slab.storage.view(ALL, read_ahead=False).unique().tolist())
+
+    slab.read_until(LateReader(), reader="an update")
+    assert slab.discard()
+    slab.write()
+    assert seen == [[7]]

@@ -152,3 +152,11 @@ def test_a_killed_job_leaves_no_file(tmp_path):
     finally:
         ranks.close()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("bytes_per_second", "is_zeroed"), [(1e8, True), (5e9, False)])
+def test_only_a_slow_disk_is_spared_reading_what_will_be_overwritten(bytes_per_second, is_zeroed, tmp_path):
+    scratch, (slab,) = slabs_of(tmp_path, 1, MIB, window=MIB)
+    scratch.window._bytes_read = bytes_per_second
+    scratch.window._seconds_reading = 1
+    assert slab.discard() == is_zeroed

@@ -100,14 +100,9 @@ class GradientShard(Home):
     def add_on_host(self, used: set[int], reduce: Callable[[Tensor, bool], Iterator[Tensor]]) -> None:
         """`reduce(out, accumulate)` writes or adds the mean, and yields each chunk as it is done."""
         accumulate = self.begin_landing(used)
-        is_blank = not accumulate and self.discard()
+        is_blank = not accumulate and self.landing_slab.discard()
         chunks = reduce(self.landing_slab.write(read_ahead=not is_blank), accumulate)
         self.squares = SquareSums([[torch.stack([sum_of_powers(chunk) for chunk in chunks]).sum()]])
-
-    def discard(self) -> bool:
-        """Tells the disk that the last gradient is about to be overwritten, and returns what its storage does."""
-        self.landing_slab.wait(writing=True)
-        return self.landing_slab.storage.discard()
 
     @property
     def landing_slab(self) -> Slab:
