@@ -15,6 +15,7 @@ from typing import TypeVar
 LONGEST_DELAY_SECONDS = 5.0  # A rank that is stuck can still be interrupted.
 _RETRY_SECONDS = 0.002
 _FORWARDING_SECONDS = 1.0  # A launcher passes Ctrl-C on to one rank after another.
+_BOOKKEEPING_PACKAGES = ("shardoffload.offload", "shardoffload.sharding")
 _FINALIZING_MODULES = ("weakref", "_weakrefset")
 
 Function = TypeVar("Function", bound=Callable)
@@ -54,10 +55,23 @@ def raise_held_interrupt(expected: bool) -> None:
         raise KeyboardInterrupt
 
 
-def _is_a_bad_moment(frame: FrameType) -> bool:
-    """Python prints and ignores whatever a finalizer raises, so there the interrupt would be lost."""
-    finalizing = frame.f_code.co_name == "__del__" or frame.f_globals.get("__name__") in _FINALIZING_MODULES
-    return finalizing or frame.f_code in _uninterruptible
+def must_wait(frame: FrameType | None) -> bool:
+    """Whether an interrupt in this frame would leave something half done, or be lost."""
+    frames = [each for each, _ in traceback.walk_stack(frame)] if frame else []
+    if any(each.f_code in _uninterruptible or _is_a_finalizer(each) for each in frames):
+        return True
+    # Between its calls to the model, the code that opens and ends a pass has no moment that is safe.
+    innermost = next((_module_of(each) for each in frames if _module_of(each) != "contextlib"), "")
+    return innermost.startswith(_BOOKKEEPING_PACKAGES)
+
+
+def _is_a_finalizer(frame: FrameType) -> bool:
+    """Python prints and ignores whatever one raises."""
+    return frame.f_code.co_name == "__del__" or _module_of(frame) in _FINALIZING_MODULES
+
+
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
 
 
 def _handle(_: int, frame: FrameType | None) -> None:
@@ -66,8 +80,7 @@ def _handle(_: int, frame: FrameType | None) -> None:
     since = now if _held_since is None else _held_since
     if _retry:
         _retry.cancel()
-    busy = any(_is_a_bad_moment(each) for each, _ in traceback.walk_stack(frame))
-    if not busy or now - since > LONGEST_DELAY_SECONDS:
+    if not must_wait(frame) or now - since > LONGEST_DELAY_SECONDS:
         _held_since = None
         raise KeyboardInterrupt
     _held_since = since

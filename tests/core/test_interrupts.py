@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import sys
 import threading
 import weakref
 from itertools import count
@@ -136,3 +137,38 @@ def interrupted_one_after_the_other(folder):
 
 def test_a_rank_that_hears_of_an_interrupt_before_it_gets_its_own_is_interrupted_too(tmp_path):
     run_on_ranks(2, interrupted_one_after_the_other, tmp_path)
+
+
+def interrupted_at_each_call_and_return(setup):
+    """Python looks for signals as functions start and after calls, so these are the moments at which one can land."""
+    model, _ = wrap_with_reference(TinyModel(blocks=1), setup)
+
+    def interrupt_at(moment):
+        moments = count()
+
+        def profile(frame, event, _):
+            if event in ("call", "c_return") and next(moments) >= moment and not interrupts.must_wait(frame):
+                sys.setprofile(None)
+                reached.append(next(moments))
+                raise KeyboardInterrupt
+
+        return profile
+
+    reached = [0]
+    tries = 0
+    while tries < len(reached):
+        tries += 1
+        try:
+            sys.setprofile(interrupt_at(reached[-1]))
+            call_model(model, 0, 0).backward()
+        except KeyboardInterrupt:  # An emergency save runs here, while the traceback still holds its frames.
+            assert not model.ranks.sequencer.phases and not model._sharded.engine.in_a_call
+        finally:
+            sys.setprofile(None)
+        model.zero_grad()
+    assert tries > 100
+
+
+@pytest.mark.parametrize("setup", ["shared-memory", "simulated"])
+def test_no_moment_of_a_pass_leaves_it_open(setup):
+    run_on_ranks(1, interrupted_at_each_call_and_return, setup)
