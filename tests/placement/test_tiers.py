@@ -89,7 +89,13 @@ def keeps_to_its_plan(device, placement, tied, frozen, **keywords):
     assert state[0] == state[1]
     for tier in ("device", "cpu"):
         held, planned = total(report.held, tier), total(report.planned, tier)
-        assert held == pytest.approx(planned, rel=0.05), report
+        if tier == "cpu" and "disk_path" in placement:
+            # How many buffers are in flight at once depends on the disk's pace. Two thirds of the window always fill.
+            assert held <= 1.05 * planned, report
+            window = min(model._sharded.plan.disk_window, total(report.planned, "disk"))
+            assert report.held["cpu", "buffers"] >= window * 2 / 3, report
+        else:
+            assert held == pytest.approx(planned, rel=0.05), report
 
 
 @pytest.mark.parametrize(("tied", "frozen"), [(True, False), (False, True)])
